@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from support.graphs import (
-    NATIVE_TIERS,
+    BACKENDS,
+    TARGETS,
     compile_graph,
     evaluate,
     random_tensor,
@@ -45,7 +46,7 @@ def assert_close(got, x, weight, bound):
     assert (abs(got - x @ w.T) <= bound * (abs(x) @ abs(w).T)).all()
 
 
-CASES = [(type, tier) for type in TYPES for tier in NATIVE_TIERS]
+CASES = [(type, tier) for type in TYPES for tier in TARGETS]
 CASES += [(type, "avx2:emulated") for type in (F16, Q4_0, Q8_0)]
 
 
@@ -72,17 +73,18 @@ def test_f32_compute_never_rounds_activations(type):
 
 
 @pytest.mark.parametrize("type", [Q4_0, Q4_K, Q8_0, BF16], ids=name)
-def test_every_token_count_gives_the_same_bits(type):
+@pytest.mark.parametrize("tier", BACKENDS)
+def test_every_token_count_gives_the_same_bits(tier, type):
     rng = np.random.default_rng(3)
     x, weight = rng.standard_normal((400, 512), np.float32), random_tensor(rng, type, 300, 512)
-    with compile_graph(Graph.of(Linear(table(x), weight)), threads=3) as program:
+    with compile_graph(Graph.of(Linear(table(x), weight)), threads=3, tier=tier) as program:
         whole = run_in_chunks(program, range(400))
         assert_close(whole, x, weight, 3e-3)
-        for count in [*range(1, 20), 191, 192, 193, 383, 385]:
+        for count in [*range(1, 20), 32, 33, 191, 192, 193, 383, 385]:
             np.testing.assert_array_equal(run_in_chunks(program, range(count)), whole[:count])
 
 
-@pytest.mark.parametrize("tier", NATIVE_TIERS)
+@pytest.mark.parametrize("tier", TARGETS)
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (31, 33), (33, 31), (65, 352)])
 def test_awkward_shapes_with_bias_activation_and_residual(tier, rows, columns):
     rng = np.random.default_rng(4)
@@ -95,36 +97,42 @@ def test_awkward_shapes_with_bias_activation_and_residual(tier, rows, columns):
 
 @pytest.mark.parametrize(("gate", "up"), [(F16, F16), (Q8_0, Q8_0), (F16, Q8_0)], ids=name)
 @pytest.mark.parametrize("activation", ["silu", "gelu"])
-def test_gated(gate, up, activation):
+@pytest.mark.parametrize("tier", BACKENDS)
+def test_gated(tier, gate, up, activation):
     rng = np.random.default_rng(5)
     weights = (random_tensor(rng, type, 75, 512) for type in (gate, up))
     node = GatedLinear(table(rng.standard_normal((9, 512))), *weights, activation)
     want = evaluate(node, range(9), "reference")
-    np.testing.assert_allclose(evaluate(node, range(9), sizes=[1, 8]), want, atol=5e-4)
+    np.testing.assert_allclose(evaluate(node, range(9), sizes=[1, 8], tier=tier), want, atol=5e-4)
 
 
 @pytest.mark.parametrize("type", [F16, BF16, Q4_0, Q5_0, Q6_K, IQ4_XS], ids=name)
-def test_embeddings_come_back_out_of_the_packed_matrix(type):
+@pytest.mark.parametrize("tier", BACKENDS)
+def test_embeddings_come_back_out_of_the_packed_matrix(tier, type):
     weight = random_tensor(np.random.default_rng(6), type, 45, 512)
-    got = evaluate(Embed(weight, scale=2.0), range(45))
+    got = evaluate(Embed(weight, scale=2.0), range(45), tier=tier)
     np.testing.assert_allclose(got, 2 * weight.floats(), rtol=1e-6, atol=1e-8)
 
 
-def test_a_matrix_larger_than_a_chunk_is_packed_whole():
+@pytest.mark.parametrize("tier", BACKENDS)
+def test_a_matrix_larger_than_a_chunk_is_packed_whole(
+    tier,
+):
     values = np.random.default_rng(7).standard_normal((1100, 520), np.float32)
     np.testing.assert_array_equal(
-        evaluate(Embed(Tensor.from_floats("t", values)), range(1100)), values
+        evaluate(Embed(Tensor.from_floats("t", values)), range(1100), tier=tier), values
     )
 
 
 @pytest.mark.parametrize("type", [Q4_0, Q8_0, Q4_K], ids=name)
-def test_activations_far_outside_half_floats_and_not_finite(type):
+@pytest.mark.parametrize("tier", BACKENDS)
+def test_activations_far_outside_half_floats_and_not_finite(tier, type):
     rng = np.random.default_rng(8)
     x = rng.standard_normal((6, 512), np.float32) * np.float32(
         [[1e20], [1e-20], [0], [1], [1], [1]]
     )
     x[3, 7], x[4, 300] = np.nan, np.inf
     weight = random_tensor(rng, type, 40, 512)
-    got = evaluate(Linear(table(x), weight), range(6))
+    got = evaluate(Linear(table(x), weight), range(6), tier=tier)
     assert_close(got[[0, 1, 2, 5]], x[[0, 1, 2, 5]], weight, 3e-3)
     assert not np.isfinite(got[3:5]).any()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.graphs import NATIVE_TIERS, compile_graph, evaluate, rotary, run_in_chunks, table
+from support.graphs import BACKENDS, TARGETS, compile_graph, evaluate, rotary, run_in_chunks, table
 
 from llathe.graph import Attention, Batch, Embed, Graph, Norm, Rotary, SoftCap, Span
 
@@ -26,7 +26,7 @@ def check(node, tolerance, **settings):
     np.testing.assert_array_equal(evaluate(node, tokens, sizes=SIZES, threads=3, **settings), whole)
 
 
-@pytest.mark.parametrize("tier", NATIVE_TIERS)
+@pytest.mark.parametrize("tier", TARGETS)
 @pytest.mark.parametrize("kv", ["f16", "bf16", "q8_0", "f32"])
 def test_every_cache_type(tier, kv):
     # Without a rotation both back ends round the same numbers into the cache.
@@ -37,6 +37,9 @@ def test_every_cache_type(tier, kv):
     "shape",
     [
         {"heads": 2, "head_size": 128, "rotary": rotary(64)},
+        {"heads": 2, "head_size": 96, "rotary": rotary(24, interleaved=False)},
+        {"heads": 2, "kv_heads": 1, "head_size": 256},
+        {"heads": 4, "head_size": 64},
         {"heads": 7, "kv_heads": 1, "head_size": 20, "rotary": rotary(10, interleaved=False)},
         {"heads": 50, "kv_heads": 1, "head_size": 6, "rotary": Rotary((0.3,), True, 1.2)},
         {"head_size": 16, "soft_cap": 1.5},
@@ -44,21 +47,28 @@ def test_every_cache_type(tier, kv):
     ],
     ids=lambda shape: ",".join(f"{k}={v}" for k, v in shape.items() if k != "rotary"),
 )
-def test_shapes_rotations_and_windows(shape):
-    check(attention(**shape), 1e-5, kv="f32")
+@pytest.mark.parametrize("tier", BACKENDS)
+def test_shapes_rotations_and_windows(tier, shape):
+    check(attention(**shape), 1e-5, kv="f32", tier=tier)
 
 
-def test_scores_and_values_beyond_half_floats_stay_finite():
+@pytest.mark.parametrize("tier", BACKENDS)
+def test_scores_and_values_beyond_half_floats_stay_finite(
+    tier,
+):
     node = attention(head_size=80, size=4e4)
-    check(node, 1e-2)
-    assert abs(evaluate(node, range(LENGTH))).max() == 65504
+    check(node, 1e-2, tier=tier)
+    assert abs(evaluate(node, range(LENGTH), tier=tier)).max() == 65504
 
 
-def test_what_a_page_held_before_cannot_leak():
+@pytest.mark.parametrize("tier", BACKENDS)
+def test_what_a_page_held_before_cannot_leak(
+    tier,
+):
     values = np.random.default_rng(0).standard_normal((LENGTH, 16))
     values[-1] = np.nan
     x = table(values)
-    with compile_graph(Graph.of(Attention(x, x, x, 16, 0.25))) as program:
+    with compile_graph(Graph.of(Attention(x, x, x, 16, 0.25)), tier=tier) as program:
         clean = run_in_chunks(program, range(140), [133, 7])
         assert np.isnan(run_in_chunks(program, [LENGTH - 1] * 256)).all()
         np.testing.assert_array_equal(run_in_chunks(program, range(140), [133, 7]), clean)
@@ -66,24 +76,25 @@ def test_what_a_page_held_before_cannot_leak():
 
 @pytest.mark.parametrize("kv", ["f16", "bf16", "q8_0", "f32"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_reaches_later_tokens_only(kv, poison):
+@pytest.mark.parametrize("tier", BACKENDS)
+def test_a_value_that_is_not_finite_reaches_later_tokens_only(tier, kv, poison):
     node = attention(head_size=80)
-    clean = evaluate(node, range(9), kv=kv)
+    clean = evaluate(node, range(9), kv=kv, tier=tier)
     node.values.table.floats()[5, 3] = poison
-    spoiled = evaluate(node, range(9), kv=kv)
+    spoiled = evaluate(node, range(9), kv=kv, tier=tier)
     np.testing.assert_array_equal(spoiled[:5], clean[:5])
     assert np.isnan(spoiled[5:, :240]).all()
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference"])
-def test_pages_are_copied_before_the_step(device):
-    with compile_graph(Graph.of(attention(head_size=80)), device) as program:
+@pytest.mark.parametrize(("device", "tier"), [("reference", None), *(("cpu", t) for t in BACKENDS)])
+def test_pages_are_copied_before_the_step(device, tier):
+    with compile_graph(Graph.of(attention(head_size=80)), device, tier=tier) as program:
         want = run_in_chunks(program, range(10))[-1:]
         got = program.run(Batch.of([Span([9], 9, [7])], copies=[(0, 3), (3, 7)]))
         np.testing.assert_array_equal(got, want)
 
 
-@pytest.mark.parametrize("tier", NATIVE_TIERS)
+@pytest.mark.parametrize("tier", TARGETS)
 @pytest.mark.parametrize(("width", "size"), [(7, 7), (100, 100), (240, 80)])
 @pytest.mark.parametrize("centered", [False, True])
 def test_norms_sums_and_caps(tier, width, size, centered):

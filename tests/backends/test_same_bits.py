@@ -19,8 +19,13 @@ CASES = {
     "window, q8_0 cache": (transformer(Q4_0, window=200), {"kv": "q8_0"}),
     "f32, bf16 cache": (transformer(Q4_0), {"compute": "f32", "kv": "bf16"}),
     "generic": (transformer(Q4_0), {"tier": "generic"}),
+    "gpu": (transformer(Q4_0), {"tier": "gpu"}),
+    "gpu-plain, window": (transformer(Q8_0, window=200), {"tier": "gpu-plain"}),
 }
-pytestmark = pytest.mark.parametrize("case", CASES)
+with_any_threads = pytest.mark.parametrize(
+    ("case", "threads"),
+    [(case, n) for case in CASES for n in ([1] if "gpu" in case else [1, 2, 3])],
+)
 
 
 def program_for(case, threads):
@@ -34,6 +39,7 @@ def prompted(case):
         return run_in_chunks(program, TOKENS)
 
 
+@pytest.mark.parametrize("case", CASES)
 def test_the_logits_are_the_models(case):
     """With rounding of activations and of the cache off, as the operators' tests cover those."""
     graph, settings = CASES[case]
@@ -46,13 +52,13 @@ def test_the_logits_are_the_models(case):
     np.testing.assert_allclose(got, want, atol=1e-4 * want.std())
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3])
+@with_any_threads
 def test_decoded_equals_prompted(case, threads):
     with program_for(case, threads) as program:
         np.testing.assert_array_equal(run_in_chunks(program, TOKENS, [1] * LENGTH), prompted(case))
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3])
+@with_any_threads
 def test_any_chunks_among_any_neighbours_on_any_pages(case, threads):
     rng = np.random.default_rng(threads)
     ours, *theirs = rng.permutation(36).reshape(4, 9).tolist()

@@ -69,7 +69,7 @@ def test_the_manual_lists_every_command():
         "-m MODEL héllo",
         "-m MODEL -p héllo",
         "MODEL",
-        "MODEL -fa héllo -t 1 -c 64 -b 8 -ub 4 -ctk f16 -ctv F16 -ngl 99",
+        "MODEL -fa héllo -t 1 -c 64 -b 8 -ub 4 -ctk f16 -ctv F16",
         "MODEL -fa on héllo -ngl 0",
     ],
 )

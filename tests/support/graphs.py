@@ -1,6 +1,7 @@
 """Seeded random tensors and graphs, for testing back ends without any file."""
 
 import numpy as np
+from support.gpu import GPUS, open_gpu
 
 from llathe.backends import Settings, open_backend
 from llathe.backends.cpu import CpuBackend
@@ -11,6 +12,8 @@ from llathe.jit import TIERS
 from llathe.jit.isa import missing_features
 
 NATIVE_TIERS = [tier.name for tier in TIERS if not missing_features(tier)]
+# For a test's `tier`, which may also name a GPU. None is the CPU's best.
+TARGETS, BACKENDS = [*NATIVE_TIERS, *GPUS], [None, *GPUS]
 
 # Where each type keeps its half-float scales. Any bits at all are valid in the other bytes.
 SCALES = {
@@ -74,6 +77,8 @@ def transformer(type, *, width=64, heads=6, kv_heads=2, head_size=16, window=Non
 
 def compile_graph(graph, device="cpu", threads=2, tier=None, **settings):
     settings = {"context": 2048, "pages": 256, "max_tokens": 2048} | settings
+    if tier in GPUS:
+        return open_gpu(tier).compile(graph, Settings(**settings))
     backend = CpuBackend(threads, tier) if device == "cpu" else open_backend(device)
     assert tier is None or backend.name == f"cpu {tier}"
     return backend.compile(graph, Settings(**settings))

@@ -12,8 +12,12 @@ def open_backend(device: str, threads: int | None = None) -> Backend:
         from llathe.backends.cpu import CpuBackend
 
         return CpuBackend(threads)
+    if device == "gpu":
+        from llathe.backends.gpu import GpuBackend
+
+        return GpuBackend()
     if device == "reference":
         from llathe.backends.reference import ReferenceBackend
 
         return ReferenceBackend()
-    raise RequestError(f"device must be cpu or reference, not {device!r}")
+    raise RequestError(f"device must be cpu, gpu or reference, not {device!r}")

@@ -62,6 +62,12 @@ class Timing(NamedTuple):
     """What was multiplied: "f32", "int16" or "int8"."""
 
 
+def keys_seen(start: int, count: int, window: int | None) -> int:
+    """By `count` queries from position `start` on, all told."""
+    growing = min(count, max(0, (window or start + count) - start))
+    return growing * (2 * start + growing + 1) // 2 + (count - growing) * (window or 0)
+
+
 class Program(ABC):
     """A compiled model with its KV cache. One thread at a time may call `run`."""
 

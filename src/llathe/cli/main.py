@@ -5,6 +5,7 @@ import io
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 from itertools import zip_longest
@@ -34,6 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     gc.set_threshold(100_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every locale can spell every answer or path.
+    warnings.formatwarning = lambda message, *_: f"llathe: {message}\n"
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         try:

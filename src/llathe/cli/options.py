@@ -29,13 +29,13 @@ KeyType = Annotated[
 ValueType = Annotated[
     str | None, Option("-ctv", "--cache-type-v", help="The same: keys and values share a type.")
 ]
-Device = Annotated[str, Option("-dev", "--device", help="cpu, or reference for NumPy.")]
+Device = Annotated[str, Option("-dev", "--device", help="cpu, gpu, or reference for NumPy.")]
 Compute = Annotated[str, Option("--compute", help="Activations: auto, int8 or f32.")]
 Splitter = Annotated[
     str | None, Option("--splitter", help="The BPE splitter, if the file's is missing or unknown.")
 ]
 GpuLayers = Annotated[
-    int, Option("-ngl", "--n-gpu-layers", "--gpu-layers", help="Accepted; layers stay on the CPU.")
+    int, Option("-ngl", "--n-gpu-layers", "--gpu-layers", help="Above 0, all layers go to the GPU.")
 ]
 FlashAttention = Annotated[
     str, Option("-fa", "--flash-attn", help="Accepted; attention is always flash attention.")
@@ -60,9 +60,7 @@ def cache_type(keys: str | None, values: str | None) -> str:
 
 def choose_device(device: str, gpu_layers: int) -> str:
     """The device that --device and -ngl ask for."""
-    if gpu_layers > 0:
-        print("llathe: -ngl has no effect, as there is no GPU back end", file=sys.stderr)
-    return device
+    return "gpu" if gpu_layers > 0 and device == "cpu" else device
 
 
 def number_list(flag: str, texts: list[str], least: int = 0) -> list[int]:

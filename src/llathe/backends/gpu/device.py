@@ -1,0 +1,196 @@
+"""An open GPU: its memory, its pipelines and its queue."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+from wgpu.backends.wgpu_native import ffi, lib
+
+from llathe.backends.gpu.adapters import FEATURES, Adapter
+from llathe.backends.gpu.shader import Shader, Source
+from llathe.errors import LlatheError, RequestError
+
+Grid = tuple[int, int, int]
+Usage = wgpu.BufferUsage
+STORAGE = Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST
+READ_BACK = Usage.MAP_READ | Usage.COPY_DST
+NEEDED_LIMITS = {
+    "max-compute-workgroup-storage-size": 24 << 10,
+    "max-compute-invocations-per-workgroup": 256,
+    "max-compute-workgroup-size-x": 256,
+    "max-storage-buffers-per-shader-stage": 7,
+}
+
+
+class Pipeline(NamedTuple):
+    source: Source
+    layout: wgpu.GPUBindGroupLayout
+    handle: wgpu.GPUComputePipeline
+
+
+class Dispatch(NamedTuple):
+    pipeline: wgpu.GPUComputePipeline
+    group: wgpu.GPUBindGroup
+    grid: Grid
+    work: int = 0
+    """In multiply-adds, to judge how long a submission will take."""
+
+
+class Device:
+    """Shared by a process's programs, so that each pipeline is compiled once."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        for name, least in NEEDED_LIMITS.items():
+            if (limit := adapter.handle.limits[name]) < least:
+                raise RequestError(f"{adapter.name} has a {name} of {limit}, and {least} is needed")
+        self.adapter, self.lost = adapter, False
+        self.binding_bytes = adapter.binding_bytes
+        features = [FEATURES[name] for name in adapter.features]
+        try:  # With no limits named, it gets the adapter's own.
+            self._handle = adapter.handle.request_device_sync(required_features=features)
+        except RuntimeError as error:
+            raise LlatheError(f"{adapter.name} cannot be opened: {error}") from None
+        self._pipelines: dict[Shader, Pipeline] = {}
+
+    def allocate(self, size: int, purpose: str, usage: int = STORAGE) -> wgpu.GPUBuffer:
+        """A buffer of zeros."""
+        problem = f"{self.adapter.name} cannot spare {size / 2**20:,.1f} MiB for {purpose}"
+        if size > self.binding_bytes:
+            raise LlatheError(f"{problem}: its buffers hold {self.binding_bytes >> 20:,} MiB")
+        try:
+            return self._handle.create_buffer(size=size, usage=usage)
+        except wgpu.GPUError as error:
+            raise self._failure(problem, error) from None
+
+    def write(self, buffer: wgpu.GPUBuffer, offset: int, data: bytes | NDArray[Any]) -> None:
+        self._handle.queue.write_buffer(buffer, offset, data)
+
+    def pipeline(self, shader: Shader) -> Pipeline:
+        if shader not in self._pipelines:
+            source, device = shader.render(self.adapter.features), self._handle
+            kinds = ["storage" if w else "read-only-storage" for w in source.buffers.values()]
+            layout = device.create_bind_group_layout(
+                entries=[
+                    {"binding": n, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+                    for n, kind in enumerate(["uniform", *kinds])
+                ]
+            )
+            handle = device.create_compute_pipeline(
+                layout=device.create_pipeline_layout(bind_group_layouts=[layout]),
+                compute={"module": device.create_shader_module(code=source.code)},
+            )
+            self._pipelines[shader] = Pipeline(source, layout, handle)
+        return self._pipelines[shader]
+
+    def bind(
+        self, pipeline: Pipeline, given: bytes, buffers: Iterable[wgpu.GPUBuffer]
+    ) -> wgpu.GPUBindGroup:
+        uniform = self.allocate(len(given), "arguments", Usage.UNIFORM | Usage.COPY_DST)
+        self.write(uniform, 0, given)
+        entries = [{"binding": n, "resource": b} for n, b in enumerate([uniform, *buffers])]
+        return self._handle.create_bind_group(layout=pipeline.layout, entries=entries)
+
+    def encode(self, dispatches: Sequence[Dispatch] = ()) -> wgpu.GPUCommandEncoder:
+        """All in one pass."""
+        encoder = self._handle.create_command_encoder()
+        if dispatches:
+            _record(encoder.begin_compute_pass(), dispatches)
+        return encoder
+
+    def submit(self, commands: wgpu.GPUCommandBuffer) -> None:
+        self._handle.queue.submit([commands])
+
+    def read(self, buffer: wgpu.GPUBuffer, size: int) -> memoryview:
+        """Wait for what has been submitted, and copy the start of a READ_BACK buffer."""
+        try:  # Plain "READ" would first make an empty submission.
+            buffer.map_sync("READ_NOSYNC", 0, size)
+        except RuntimeError as error:  # With valid arguments, there is no other cause.
+            raise wgpu.GPUError(f"the device is lost: {error}") from None
+        try:
+            return memoryview(buffer.read_mapped())
+        finally:
+            buffer.unmap()
+
+    def wait(self) -> None:
+        """Until all that was submitted is done."""
+        fence = self.allocate(4, "waiting", READ_BACK)
+        encoder = self.encode()
+        encoder.clear_buffer(fence)
+        self.submit(encoder.finish())
+        self.read(fence, 4)
+
+    def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
+        """Run each dispatch in a pass of its own, and give its seconds by the GPU's clock."""
+        if "timestamps" not in self.adapter.features:
+            raise RequestError(f"{self.adapter.name} has no timestamps to time operators with")
+        count = 2 * len(dispatches)
+        stamps = self._handle.create_query_set(type="timestamp", count=count)
+        resolved = self.allocate(8 * count, "timestamps", Usage.QUERY_RESOLVE | Usage.COPY_SRC)
+        copy, encoder = self.allocate(8 * count, "timestamps", READ_BACK), self.encode()
+        for index, dispatch in enumerate(dispatches):
+            writes = wgpu.ComputePassTimestampWrites(
+                query_set=stamps,
+                beginning_of_pass_write_index=2 * index,
+                end_of_pass_write_index=2 * index + 1,
+            )
+            _record(encoder.begin_compute_pass(timestamp_writes=writes), [dispatch])
+        encoder.resolve_query_set(stamps, 0, count, resolved, 0)
+        encoder.copy_buffer_to_buffer(resolved, 0, copy, 0, 8 * count)
+        self.submit(encoder.finish())
+        starts, ends = np.frombuffer(self.read(copy, 8 * count), np.int64).reshape(-1, 2).T
+        # wgpu's Python interface does not give the length of a tick.
+        tick = 1e-9 * lib.wgpuQueueGetTimestampPeriod(self._handle.queue._internal)
+        return [tick * max(0, ticks) for ticks in (ends - starts).tolist()]
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around all work on the device, so that its failures have one clear message."""
+        _check_process()
+        try:
+            yield
+        except wgpu.GPUError as error:
+            raise self._failure(f"{self.adapter.name} failed", error) from error
+
+    def _failure(self, problem: str, error: wgpu.GPUError) -> LlatheError:
+        """wgpu's messages run from the general to the particular, and only they tell of a loss."""
+        if "device is lost" in str(error):
+            self.lost = True
+            return LlatheError(f"{self.adapter.name} was lost or reset: load the model again")
+        return LlatheError(f"{problem}: {str(error).strip().splitlines()[-1].strip()}")
+
+
+def _record(encoder: wgpu.GPUComputePassEncoder, dispatches: Iterable[Dispatch]) -> None:
+    """Through wgpu's C interface: its wrappers would be most of a step's time on the host, and
+    mistakes in a pass are reported by `finish` all the same.
+    """
+    native = encoder._internal
+    for pipeline, group, grid, _ in dispatches:
+        lib.wgpuComputePassEncoderSetPipeline(native, pipeline._internal)
+        lib.wgpuComputePassEncoderSetBindGroup(native, 0, group._internal, 0, ffi.NULL)
+        lib.wgpuComputePassEncoderDispatchWorkgroups(native, *grid)
+    encoder.end()
+
+
+_devices: dict[Adapter, Device] = {}
+_PROCESS = os.getpid()
+
+
+def inherited() -> bool:
+    """Whether this is a forked child, which has the driver's state but not its threads."""
+    return os.getpid() != _PROCESS
+
+
+def _check_process() -> None:
+    if inherited():
+        raise RequestError("a GPU cannot be used after a fork: start processes with spawn")
+
+
+def open_device(adapter: Adapter) -> Device:
+    _check_process()
+    if adapter not in _devices or _devices[adapter].lost:
+        _devices[adapter] = Device(adapter)
+    return _devices[adapter]

@@ -1,0 +1,103 @@
+"""Buffers that grow as they are needed: activations, scratch space and the KV cache."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import wgpu
+
+from llathe.backends.gpu.device import STORAGE, Device
+from llathe.backends.gpu.shader import PAGE_SIZE, Section, ceil_div
+
+
+class Buffer:
+    """Memory whose contents need not outlast a step."""
+
+    def __init__(self, device: Device, purpose: str, usage: int = STORAGE) -> None:
+        self._device, self._purpose, self._usage = device, purpose, usage
+        self.handle = device.allocate(64, purpose, usage)
+
+    def grow(self, size: int) -> None:
+        """To `size` bytes at least, with a new `handle`."""
+        roomy = min(1 << (size - 1).bit_length(), self._device.binding_bytes // 16 * 16)
+        self.handle = self._device.allocate(max(size, roomy), self._purpose, self._usage)
+
+
+@dataclass(eq=False)
+class Activations:
+    """float32 [an entry of `rows`, width], with each row padded with zeros to whole runs of 32.
+
+    Those of one shape take turns in a buffer, which keeps the padding where it is.
+    """
+
+    rows: Section
+    width: int
+    buffer: Buffer | None = None
+
+    @property
+    def stride(self) -> int:
+        return 32 * ceil_div(self.width, 32)
+
+
+class Columns(NamedTuple):
+    """Those of some activations from `start` on, which a shader knows as Rows."""
+
+    of: Activations
+    start: int = 0
+
+    @property
+    def stride(self) -> int:
+        return self.of.stride
+
+
+class CachePart(NamedTuple):
+    """Some of a layer's KV heads: [heads, pages, a head's page]."""
+
+    cache: wgpu.GPUBuffer
+    first_head: int
+    heads: int
+    pages: int
+
+
+def head_page_bytes(kv: str, head_size: int) -> int:
+    chunks = ceil_div(head_size, 8)
+    if kv == "q8_0":
+        return PAGE_SIZE * (16 * chunks + 4 * ceil_div(chunks, 4))
+    return PAGE_SIZE * chunks * (64 if kv == "f32" else 32)
+
+
+class CacheLayer:
+    """One layer's keys and values. What exceeds a binding is split by heads, not by pages, so
+    that a dispatch finds a whole sequence in one buffer wherever its pages lie.
+    """
+
+    def __init__(self, device: Device, kv_heads: int, page_bytes: int) -> None:
+        self._device, self._kv_heads, self.page_bytes = device, kv_heads, page_bytes
+        self.parts: list[CachePart] = []
+        self.pages = 0
+
+    def grow(self, pages: int) -> None:
+        """The old memory is freed before the next layer grows, and kept if this one cannot."""
+        device, head_bytes, old_bytes = (
+            self._device,
+            *(n * self.page_bytes for n in (pages, self.pages)),
+        )
+        together, parts = device.binding_bytes // head_bytes, []
+        for first in range(0, self._kv_heads, together):
+            heads = min(together, self._kv_heads - first)
+            buffer = device.allocate(heads * head_bytes, "the KV cache")
+            parts.append(CachePart(buffer, first, heads, pages))
+        if self.parts:
+            encoder = device.encode()
+            for old, new in zip(
+                _heads(self.parts, old_bytes), _heads(parts, head_bytes), strict=True
+            ):
+                encoder.copy_buffer_to_buffer(*old, *new, old_bytes)
+            device.submit(encoder.finish())
+            device.wait()
+            for part in self.parts:
+                part.cache.destroy()
+        self.parts, self.pages = parts, pages
+
+
+def _heads(parts: list[CachePart], head_bytes: int) -> list[tuple[wgpu.GPUBuffer, int]]:
+    return [(part.cache, head * head_bytes) for part in parts for head in range(part.heads)]

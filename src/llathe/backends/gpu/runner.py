@@ -1,0 +1,180 @@
+"""From a batch to submissions: room for it, its dispatches, and the logits' way back."""
+
+import threading
+import time
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from llathe.backends.gpu.device import READ_BACK, Device, Dispatch
+from llathe.backends.gpu.lowering import Lowering
+from llathe.backends.gpu.memory import Buffer, Columns
+from llathe.backends.gpu.shader import Section
+from llathe.backends.gpu.stages import Launch, Multiply
+from llathe.backends.gpu.step import Step, cut
+from llathe.backends.program import InterruptedStepError
+from llathe.formats.tensor import Floats
+from llathe.graph import Batch
+
+SUBMISSION_SECONDS = 0.1
+"""Far from the two seconds after which a system resets its GPU, and soon enough for Ctrl-C."""
+FIRST_SUBMISSION_WORK = 2**33
+DISPATCH_WORK = 2**36
+"""Multiply-adds that a slow laptop's GPU should do in under a second."""
+BYTE_WORK = 16
+"""Multiply-adds that take about as long as reading a byte."""
+PARTIAL_BYTES = 2**26
+"""For the results of attention's segments. Sequences that find no room there are not split."""
+FIRST_PAGES = 8
+MOST_ROWS = 2048
+MOST_PLANS = 256
+MOST_DISPATCHES = 2048
+"""In a submission, which is as many as one set of timestamps can time."""
+
+
+class Runner:
+    """All that a program has on the device. What refers to buffers lasts until one grows."""
+
+    def __init__(
+        self, lowering: Lowering, device: Device, pages: int, interrupted: threading.Event
+    ) -> None:
+        self._lowering, self._device, self._most_pages = lowering, device, pages
+        self._interrupted = interrupted
+        self._batch = Buffer(device, "the batch")
+        self._read_back = Buffer(device, "logits", READ_BACK)
+        self._groups: dict[Hashable, wgpu.GPUBindGroup] = {}
+        self._plans: dict[Hashable, list[Dispatch]] = {}
+        self._encoded: dict[Hashable, wgpu.GPUCommandBuffer] = {}
+        self._submission_work: float = FIRST_SUBMISSION_WORK
+        self._query_bytes = max((heads.query_bytes for heads in lowering.kinds), default=1)
+        self._most_tokens = self._most_rows(Section.TOKENS)
+        self._most_outputs = self._most_rows(Section.OUTPUTS)
+
+    def pieces(self, batch: Batch) -> Iterator[Batch]:
+        """So few rows each that activations fit their bindings, and no dispatch takes long."""
+        size, depth = len(batch.tokens), max(batch.positions.tolist()) + 1
+        # A query's float, which is four bytes, takes two multiply-adds for each key.
+        tokens = min(self._most_tokens, 2 * DISPATCH_WORK // (depth * self._query_bytes) or 1)
+        if size <= tokens and len(batch.outputs) <= self._most_outputs:
+            yield batch
+            return
+        start = 0
+        while start < size:
+            too_many = batch.outputs[batch.outputs >= start][self._most_outputs :]
+            stop = min(size, start + tokens, *too_many.tolist())
+            yield cut(batch, start, stop)
+            start = stop
+
+    def run(self, batch: Batch) -> Floats:
+        step, device, logits = self._upload(batch), self._device, self._lowering.logits
+        plan, size = self._plan(step), 4 * logits.stride * len(batch.outputs)
+        commands, last = self._encoded.pop(step.shape, None), plan
+        if not commands:
+            last = self._run_all_but_last(plan)
+            commands = self._encode_last(last, size)
+        device.submit(commands)
+        # A decoding step is most likely followed by its like. Encode that while the GPU is busy.
+        repeats = len(last) == len(plan) and len(batch.outputs) == len(batch.tokens)
+        self._encoded = {step.shape: self._encode_last(plan, size)} if repeats else {}
+        rows = np.frombuffer(device.read(self._read_back.handle, size or 4)[:size], np.float32)
+        self._check_interrupt()
+        return rows.reshape(-1, logits.stride)[:, : logits.width]
+
+    def time(self, batch: Batch) -> list[tuple[Launch, float]]:
+        launches = self._launches(self._upload(batch))
+        plan, seconds = [self._bind(launch) for launch in launches], list[float]()
+        while len(seconds) < len(plan):
+            seconds += self._device.time(self._submission(plan[len(seconds) :]))
+            self._check_interrupt()
+        return list(zip(launches, seconds, strict=True))
+
+    def _most_rows(self, rows: Section) -> int:
+        sizes = [4 * x.stride for x in self._lowering.activations if x.rows == rows]
+        most = self._device.binding_bytes // max(self._query_bytes, *sizes)
+        for stage in self._lowering.stages:
+            if isinstance(stage, Multiply) and stage.rows == rows:
+                most = min(most, DISPATCH_WORK // stage.part.size)
+        return max(1, min(most, MOST_ROWS))
+
+    def _upload(self, batch: Batch) -> Step:
+        """Make room for a batch, and send it."""
+        lowering, room = self._lowering, min(PARTIAL_BYTES, self._device.binding_bytes)
+        step = Step(batch, lowering.rotaries, lowering.kinds, room)
+        for buffer, size in (
+            (self._batch, step.words.nbytes),
+            (self._read_back, 4 * lowering.logits.stride * len(batch.outputs)),
+            (lowering.turned, self._query_bytes * len(batch.tokens)),
+            (lowering.partials, step.partial_bytes),
+            *((x.buffer, 4 * x.stride * step.rows[x.rows]) for x in lowering.activations),
+        ):
+            if buffer and buffer.handle.size < size:
+                self._forget()
+                buffer.grow(size)
+        for layer in lowering.layers:
+            if layer.pages < step.pages:
+                self._forget()
+                layer.grow(min(self._most_pages, max(FIRST_PAGES, step.pages * 3 // 2)))
+        self._device.write(self._batch.handle, 0, step.words)
+        return step
+
+    def _forget(self) -> None:
+        self._groups, self._plans, self._encoded = {}, {}, {}
+
+    def _plan(self, step: Step) -> list[Dispatch]:
+        if step.shape not in self._plans:
+            if len(self._plans) == MOST_PLANS:
+                self._plans.clear()
+            self._plans[step.shape] = [self._bind(launch) for launch in self._launches(step)]
+        return self._plans[step.shape]
+
+    def _launches(self, step: Step) -> list[Launch]:
+        launches = (each for stage in self._lowering.stages for each in stage.launches(step))
+        return [launch for launch in launches if all(launch.grid)]
+
+    def _bind(self, launch: Launch) -> Dispatch:
+        pipeline = self._device.pipeline(launch.shader)
+        arguments = launch.arguments | {"batch": self._batch}
+        given = pipeline.source.pack_given(arguments)
+        buffers = [_handle(arguments[name]) for name in pipeline.source.buffers]
+        if (key := (pipeline, given, *buffers)) not in self._groups:
+            self._groups[key] = self._device.bind(pipeline, given, buffers)
+        work = launch.multiply_adds + BYTE_WORK * launch.bytes
+        return Dispatch(pipeline.handle, self._groups[key], launch.grid, work)
+
+    def _run_all_but_last(self, plan: list[Dispatch]) -> list[Dispatch]:
+        """A long step goes in several submissions, each sized by the pace of the one before."""
+        while len(first := self._submission(plan)) < len(plan):
+            commands, start = self._device.encode(first).finish(), time.perf_counter()
+            self._device.submit(commands)
+            self._device.wait()
+            pace = sum(dispatch.work for dispatch in first) / (time.perf_counter() - start)
+            self._submission_work = max(pace * SUBMISSION_SECONDS, self._submission_work / 2)
+            self._check_interrupt()
+            plan = plan[len(first) :]
+        return plan
+
+    def _submission(self, plan: list[Dispatch]) -> list[Dispatch]:
+        """Up to the dispatch that fills it. Copies of pages are no work, so they all go first."""
+        work = 0
+        for count, dispatch in enumerate(plan, 1):
+            work += dispatch.work
+            if work > self._submission_work or (work and count >= MOST_DISPATCHES):
+                return plan[:count]
+        return plan
+
+    def _encode_last(self, dispatches: list[Dispatch], size: int) -> wgpu.GPUCommandBuffer:
+        """With no logits to copy, one float still gives the host something to wait for."""
+        encoder, logits = self._device.encode(dispatches), _handle(self._lowering.logits.buffer)
+        encoder.copy_buffer_to_buffer(logits, 0, self._read_back.handle, 0, size or 4)
+        return encoder.finish()
+
+    def _check_interrupt(self) -> None:
+        if self._interrupted.is_set():
+            raise InterruptedStepError
+
+
+def _handle(argument: Any) -> wgpu.GPUBuffer:
+    buffer = argument.of.buffer if isinstance(argument, Columns) else argument
+    return buffer.handle if isinstance(buffer, Buffer) else buffer

@@ -1,0 +1,102 @@
+"""WGSL from the templates in shaders/, and the sizes on which they and the host agree.
+
+A template is WGSL with Jinja statements on lines that start with `#`. Loops over registers are
+unrolled there, since an array that a driver fails to unroll ends up in memory. A shader names its
+buffers and declares its numbers in `struct Given`, and both are bound by name.
+"""
+
+import re
+import struct
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+import jinja2
+
+PANEL = 32
+"""Rows of a matrix that are stored together: a word of each fills a cache line of 128 bytes."""
+TILE_ROWS, TILE_TOKENS = 128, 64
+"""What a workgroup of matmul takes. Its 24 KiB of memory fit in any desktop's or laptop's 32."""
+PAGE_SIZE = 128
+"""Positions in a page of the KV cache, which is also the threads in a workgroup of attention."""
+SEGMENT = 2 * PAGE_SIZE
+"""Positions that have a softmax of their own. Eight KV heads at 4,096 make 128 workgroups."""
+ROW_THREADS = 64
+ACTIVATIONS = (None, "silu", "gelu")
+TASK_FIELDS = (
+    *("token", "position", "table", "rows"),
+    *("first_row", "first_segment", "segments", "partials"),
+)
+
+
+class Section(IntEnum):
+    """The arrays that every step uploads. A model's angles and attention's tasks follow them."""
+
+    TOKENS = 0
+    POSITIONS = 1
+    PAGE_OF_TOKEN = 2
+    OUTPUTS = 3
+    PAGES = 4
+    COPIES = 5
+
+
+@dataclass(frozen=True)
+class Shader:
+    """A template and its constants. Sizes are not among those, so that layers share pipelines."""
+
+    name: str
+    constants: tuple[tuple[str, Hashable], ...]
+
+    @classmethod
+    def of(cls, name: str, **constants: Hashable) -> "Shader":
+        return cls(name, tuple(constants.items()))
+
+    def render(self, features: Iterable[str]) -> "Source":
+        offered = {name: name in features for name in ("f16", "subgroups")}
+        text = _templates().get_template(f"{self.name}.wgsl").render(offered | dict(self.constants))
+        return Source(text)
+
+
+class Source:
+    """`buffers` says of each whether it is written. Binding 0 is `given`, and they follow it."""
+
+    _BUFFER = re.compile(r"^var<storage, (read|read_write)> (\w+)", re.MULTILINE)
+
+    def __init__(self, text: str) -> None:
+        self.buffers = {name: access != "read" for access, name in self._BUFFER.findall(text)}
+        numbers = {name: number for number, name in enumerate(self.buffers, 1)}
+        self.code = "enable f16;\n" if "<f16>" in text else ""
+        self.code += "@group(0) @binding(0) var<uniform> given: Given;\n"
+        self.code += self._BUFFER.sub(lambda m: f"@group(0) @binding({numbers[m[2]]}) {m[0]}", text)
+        fields = text.partition("struct Given {")[2].partition("}")[0]
+        self._fields: list[tuple[str, str]] = re.findall(r"^ +(\w+): (\w+),", fields, re.MULTILINE)
+
+    def pack_given(self, arguments: Mapping[str, Any]) -> bytes:
+        """Fields of type Rows must come first, as they are aligned to eight bytes."""
+        packed = b""
+        for name, type in self._fields:
+            value = arguments[name]
+            if type == "Rows":
+                packed += struct.pack("<II", value.start, value.stride)
+            else:
+                packed += struct.pack("<f" if type == "f32" else "<I", value)
+        return packed + bytes(-len(packed) % 16)
+
+
+def ceil_div(size: int, unit: int) -> int:
+    return -(-size // unit)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "shaders"),
+        line_statement_prefix="#",
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    templates.globals |= {name: value for name, value in globals().items() if name.isupper()}
+    templates.globals["Section"] = Section
+    return templates

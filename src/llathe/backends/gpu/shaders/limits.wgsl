@@ -1,0 +1,26 @@
+// As much reading, or as many multiply-adds, as a device can do.
+struct Given {
+    rounds: u32,
+    factor: f32,
+}
+var<storage, read> memory: array<vec4f>;
+var<storage, read_write> out: array<f32>;
+
+@compute @workgroup_size(256)
+fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
+# for chain in range(chains)
+    var sum{{ chain }} = vec4f({{ 0 if reads else "4 * thread + vec4u(0, 1, 2, 3) + %d" % (1024 * chain) }});
+# endfor
+    for (var turn = 0u; turn < given.rounds; turn++) {
+# for chain in range(chains)
+#   if reads
+        sum{{ chain }} += memory[((id.x * given.rounds + turn) * {{ chains }} + {{ chain }}) * 256 + thread];
+#   else
+#     for _ in range(depth)
+        sum{{ chain }} = fma(sum{{ chain }}, vec4(given.factor), vec4(1.0));
+#     endfor
+#   endif
+# endfor
+    }
+    out[id.x * 256 + thread] = dot({% for chain in range(chains) %}sum{{ chain }} + {% endfor %}0, vec4(1.0));
+}

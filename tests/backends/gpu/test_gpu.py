@@ -1,0 +1,236 @@
+"""What only a GPU has: adapters, bindings, submissions and ways to fail.
+
+Its operators are tested beside the CPU's, one folder up.
+"""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.gpu import GPUS, open_gpu, require_gpu
+from support.graphs import run_in_chunks, transformer
+from support.oracles import absent
+from support.tiny import write_tiny_gguf
+
+from llathe import LlatheError, RequestError
+from llathe.backends import InterruptedStepError, Settings, open_backend
+from llathe.backends.gpu import Adapter, adapters
+from llathe.formats.tensor import Q4_0
+from llathe.graph import Batch, Span
+
+GRAPH = transformer(Q4_0)
+TOKENS = np.random.default_rng(0).integers(0, 100, 300).tolist()
+ONE_TOKEN = Batch.of([Span([1], 0, [0])])
+
+
+@pytest.fixture
+def gpu():
+    return open_gpu()
+
+
+def compile_on(backend, graph=GRAPH, context=512, pages=128):
+    return backend.compile(graph, Settings(context, pages))
+
+
+def spy(monkeypatch, target, name):
+    calls, method = [], getattr(target, name)
+    monkeypatch.setattr(target, name, lambda *a: (calls.append(a), method(*a))[1])
+    return calls
+
+
+def test_tensors_activations_and_caches_that_exceed_a_binding_give_the_same_bits(gpu, monkeypatch):
+    graph, tokens = transformer(Q4_0, vocabulary=2000), TOKENS
+    with compile_on(gpu, graph) as program:
+        want = run_in_chunks(program, tokens)
+    # Half of the embeddings, four rows of logits, and four pages of one head.
+    monkeypatch.setattr(gpu.device, "binding_bytes", 2**15)
+    with compile_on(gpu, graph) as program:
+        assert program.settings.pages == 4
+        spans = [Span(tokens[:100], 0, [0], 9), Span(tokens[:5], 0, [1], 5)]
+        np.testing.assert_array_equal(
+            program.run(Batch.of(spans)), np.concatenate([want[91:100], want[:5]])
+        )
+        late = Batch.of([Span(tokens[100:], 100, [3, 0, 2], 6)], copies=[(0, 3)])
+        np.testing.assert_array_equal(program.run(late), want[-6:])
+    with pytest.raises(RequestError, match="a context of 512 tokens of this model, not 513"):
+        compile_on(gpu, graph, context=513)
+
+
+@pytest.mark.parametrize("binding", [2**27, 3 * 2**16])
+def test_the_cache_grows_with_use_and_keeps_what_it_holds(gpu, monkeypatch, binding):
+    monkeypatch.setattr(gpu.device, "binding_bytes", binding)
+    allocations = spy(monkeypatch, gpu.device, "allocate")
+    with compile_on(gpu, pages=10**6) as program:
+        want = run_in_chunks(program, TOKENS[:140], pages=[0, 1])
+        assert sum(size for size, purpose, *_ in allocations if "KV" in purpose) == 2 * 8 * 2**14
+        got = program.run(Batch.of([Span(TOKENS[128:140], 128, [0, 20], 12)]))
+    np.testing.assert_array_equal(got, want[128:])
+
+
+def test_rows_of_logits_come_in_the_order_asked(gpu):
+    batch = Batch.of([Span(TOKENS[:5], 0, [0], 5)])
+    with compile_on(gpu) as program:
+        got = program.run(replace(batch, outputs=np.array([4, 0, 4])))
+        np.testing.assert_array_equal(got, program.run(batch)[[4, 0, 4]])
+
+
+def test_a_decoding_step_makes_nothing_new_and_is_one_submission(gpu, monkeypatch):
+    with compile_on(gpu) as program:
+        program.run(ONE_TOKEN)
+        made, encoded = (spy(monkeypatch, gpu.device, name) for name in ("allocate", "encode"))
+        read = spy(monkeypatch, gpu.device, "read")
+        program.run(Batch.of([Span([2], 1, [0])]))
+    assert made == []
+    # Seven a layer, the embeddings, two selections of rows, and the output matrix.
+    assert [len(dispatches) for (dispatches,) in encoded] == [2 * 7 + 4]
+    assert [size for _, size in read] == [4 * 128]
+
+
+def test_a_long_step_is_many_submissions_and_stops_between_them(gpu, monkeypatch):
+    from llathe.backends.gpu import runner
+
+    with compile_on(gpu) as program:
+        want = run_in_chunks(program, TOKENS[:50])
+    monkeypatch.setattr(runner, "FIRST_SUBMISSION_WORK", 1)
+    monkeypatch.setattr(runner, "SUBMISSION_SECONDS", 0)
+    with compile_on(gpu) as program:
+        submissions = spy(monkeypatch, gpu.device, "encode")
+        np.testing.assert_array_equal(run_in_chunks(program, TOKENS[:50]), want)
+        assert sum(map(bool, submissions)) > 10
+        submissions.clear()
+        with monkeypatch.context() as patch, pytest.raises(InterruptedStepError):
+            patch.setattr(gpu.device, "wait", program.interrupt)
+            program.run(Batch.of([Span([3], 0, [1])], copies=[(0, 2)]))
+        assert len(submissions) == 1
+        np.testing.assert_array_equal(
+            program.run(Batch.of([Span(TOKENS[49:50], 49, [2])])), want[49:]
+        )
+
+
+def test_sequences_that_find_no_room_to_be_split_get_the_same_bits(gpu, monkeypatch):
+    from llathe.backends.gpu import runner
+
+    with compile_on(gpu) as program:
+        want = run_in_chunks(program, TOKENS)[-1]
+        monkeypatch.setattr(runner, "PARTIAL_BYTES", 1000)
+        batch = Batch.of([Span(TOKENS[-1:], 299, range(3))] * 2)
+        np.testing.assert_array_equal(program.run(batch), [want, want])
+        assert [timing.name for timing in program.profile(batch)].count("attention") == 4
+
+
+def test_the_probes_do_all_the_work_that_they_are_credited_with(gpu):
+    from llathe.backends.gpu import limits
+    from llathe.backends.gpu.device import READ_BACK
+
+    device, threads = gpu.device, 2 * limits.THREADS
+    values = np.random.default_rng(0).integers(0, 99, limits.WORKGROUP_BYTES // 2).astype("f4")
+    memory, out = device.allocate(values.nbytes, "a test"), device.allocate(4 * threads, "a test")
+    device.write(memory, 0, values)
+
+    def total(reads):
+        encoder = device.encode([limits.probe(device, memory, out, 2, reads=reads)])
+        copy = device.allocate(out.size, "a test", READ_BACK)
+        encoder.copy_buffer_to_buffer(out, 0, copy, 0, out.size)
+        device.submit(encoder.finish())
+        return np.frombuffer(device.read(copy, out.size), np.float32).sum(dtype=float)
+
+    assert total(reads=True) == values.sum(dtype=float)
+    # Each multiply-add adds one to a number that started as its own index.
+    starts = np.arange(4 * limits.THREADS * limits.CHAINS)
+    assert total(reads=False) == 2 * (starts + limits.MULTIPLY_ROUNDS * limits.DEPTH).sum()
+
+
+def test_the_two_gpus_of_the_tests_differ_in_both_features(gpu):
+    from llathe.backends.gpu.shader import Shader
+
+    if not {"f16", "subgroups"} <= set(gpu.device.adapter.features):
+        absent("the adapter lacks f16 or subgroups, so nothing is tested with them")
+    shader = Shader.of("attention", kv="f16", split=True, chunks=2, height=3)
+    full, plain = (open_gpu(name).device.pipeline(shader).source.code for name in GPUS)
+    assert [word in code for code in (full, plain) for word in ("enable f16", "subgroupMax")] == [
+        *(True, True, False, False)
+    ]
+
+
+def adapter(name, kind):
+    return Adapter(name, kind, "Vulkan", "", (), 2**27, None)
+
+
+def test_an_adapter_is_chosen_by_any_part_of_its_description(monkeypatch):
+    require_gpu()
+    found = (adapter("Big Card", "discrete"), adapter("llvmpipe", "software"))
+    monkeypatch.setattr(adapters, "list_adapters", lambda: found)
+    assert [adapters.choose_adapter(x) for x in ("", "big", "software")] == [found[0], *found]
+    with pytest.raises(RequestError, match=r"'tpu', but the GPUs are Big Card \(discrete, Vulkan"):
+        adapters.choose_adapter("tpu")
+    monkeypatch.setattr(adapters, "list_adapters", lambda: ())
+    with pytest.raises(RequestError, match="no GPU was found"):
+        open_backend("gpu")
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wgpu", None)
+    with pytest.raises(RequestError, match='needs the gpu extra: pip install "wgpu'):
+        open_backend("gpu")
+
+
+def test_too_little_memory_fails_a_step_and_spoils_nothing(gpu, monkeypatch):
+    import wgpu
+
+    def refuse(**_):
+        raise wgpu.GPUOutOfMemoryError("In wgpuDeviceCreateBuffer\n  Not enough memory left.")
+
+    with compile_on(gpu) as program:
+        want = run_in_chunks(program, TOKENS[:2], [1, 1])[1:]
+        with monkeypatch.context() as patch:
+            patch.setattr(gpu.device._handle, "create_buffer", refuse)
+            with pytest.raises(LlatheError, match="MiB for the KV cache: Not enough memory left"):
+                program.run(Batch.of([Span([1], 0, [100])]))
+            with pytest.raises(LlatheError, match="cannot spare"):
+                compile_on(gpu)
+        np.testing.assert_array_equal(program.run(Batch.of([Span(TOKENS[1:2], 1, [0])])), want)
+
+
+LOSE_THE_DEVICE = """
+import sys, llathe
+with llathe.load(sys.argv[1], device="gpu") as model:
+    want = model.logits([1])
+    model.engine._program._device._handle.destroy()
+    for _ in range(2):
+        try:
+            model.logits([1])
+        except llathe.LlatheError as error:
+            print(error)
+with llathe.load(sys.argv[1], device="gpu") as model:
+    print((model.logits([1]) == want).all())
+"""
+
+
+def test_a_lost_device_is_an_error_and_a_new_load_gets_a_new_one(gpu, tmp_path):
+    """In a process of its own, since wgpu aborts one that submits to a lost device."""
+    command = [sys.executable, "-c", LOSE_THE_DEVICE, write_tiny_gguf(tmp_path / "tiny.gguf")]
+    *errors, same = subprocess.run(
+        command, capture_output=True, text=True, check=True
+    ).stdout.splitlines()
+    assert (["was lost" in error for error in errors], same) == ([True, True], "True")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_is_refused(gpu):
+    with compile_on(gpu) as program:
+        want = program.run(ONE_TOKEN)
+        if not (child := os.fork()):
+            try:
+                for attempt in (lambda: program.run(ONE_TOKEN), open_gpu):
+                    with pytest.raises(RequestError, match="after a fork"):
+                        attempt()
+                program.close()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        np.testing.assert_array_equal(program.run(ONE_TOKEN), want)
