@@ -16,7 +16,7 @@ LIMITS = Limits(10e9, {"f32": 1e9, "int16": 2e9, "int8": 4e9})
 
 @pytest.fixture
 def call(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(cli, "measure_limits", lambda tier, threads: LIMITS)
+    monkeypatch.setattr(cli, "measure_limits", lambda backend: LIMITS)
     model = write_tiny_gguf(tmp_path / "tiny.gguf", type="Q8_0")
     monkeypatch.chdir(tmp_path)
     return lambda line: (main(["profile", str(model), *line.split()]), *capsys.readouterr())

@@ -10,7 +10,8 @@ from typer import Option
 from llathe.cli import options
 from llathe.cli.options import number_list
 from llathe.errors import RequestError
-from llathe.measure.bench import Workload, bench, columns, label
+from llathe.measure.bench import SHARE_COLUMNS, SUITE, Workload, bench, columns, label
+from llathe.measure.limits import measure_limits
 from llathe.measure.rig import Setup
 from llathe.measure.tables import Format, Table
 
@@ -49,6 +50,13 @@ def command(
         Format | None, Option("-oe", "--output-err", help="Also write them to standard error.")
     ] = None,
     progress: Annotated[bool, Option("--progress", help="Count the finished tests.")] = False,
+    suite: Annotated[
+        bool,
+        Option("--suite", help="Run pp512, pp4096, tg128 and tg32 at four depths, with --limits."),
+    ] = False,
+    with_limits: Annotated[
+        bool, Option("--limits", help="Also give each speed as a share of the device's limits.")
+    ] = False,
     gpu_layers: options.GpuLayers = 0,
     flash_attention: options.FlashAttention = "on",
 ) -> None:
@@ -71,17 +79,26 @@ def command(
             list[int | None](number_list("-t", threads, 1) if threads else [None]),
         )
     ]
-    workloads = parse_workloads(prompts, generated, pairs, depths)
+    if suite and (prompts or generated or pairs or depths):
+        raise RequestError("--suite chooses the tests, and so takes no -p, -n, -pg or -d")
+    workloads = SUITE if suite else parse_workloads(prompts, generated, pairs, depths)
+    shares = SHARE_COLUMNS if suite or with_limits else []
 
     with ExitStack() as stack:
         tables = [
-            stack.enter_context(closing(Table(file, form, columns(setups))))
+            stack.enter_context(closing(Table(file, form, columns(setups) + shares)))
             for file, form in ((sys.stdout, output), (sys.stderr, error_output))
             if form
         ]
         for index, setup in enumerate(setups):
+            limits = measure_limits(setup.open_backend()) if shares else None
             records = bench(
-                setup, workloads, repetitions=repetitions, warm_up=not no_warmup, delay=delay
+                setup,
+                workloads,
+                repetitions=repetitions,
+                warm_up=not no_warmup,
+                delay=delay,
+                limits=limits,
             )
             for done, record in enumerate(records, index * len(workloads) + 1):
                 for table in tables:

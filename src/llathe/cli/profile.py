@@ -8,11 +8,11 @@ from typing import Annotated
 
 from typer import Option
 
-from llathe.backends.cpu import CpuBackend
-from llathe.backends.cpu.limits import Limits, measure_limits
+from llathe.backends.cpu.limits import Limits
 from llathe.cli import bench, options
 from llathe.cli.options import number_list
 from llathe.errors import RequestError
+from llathe.measure.limits import measure_limits
 from llathe.measure.profile import COLUMNS, Profile, Workload, chrome_trace, operators, profile
 from llathe.measure.rig import Setup
 from llathe.measure.tables import Format, Table
@@ -39,6 +39,8 @@ def command(
     value_type: options.ValueType = None,
     compute: options.Compute = "auto",
     quant: options.Quant = None,
+    device: options.Device = "cpu",
+    gpu_layers: options.GpuLayers = 0,
     flash_attention: options.FlashAttention = "on",
 ) -> None:
     """Show the time of each operator, and its speed as a share of this machine's limits.
@@ -46,7 +48,8 @@ def command(
     -p, -n, -d and -npl take lists, and every combination is profiled.
     """
     source, kv = options.model_source(model, model_option), options.cache_type(key_type, value_type)
-    setup = Setup(source, threads, batch_size, step_size, kv, "cpu", compute, quant)
+    device = options.choose_device(device, gpu_layers)
+    setup = Setup(source, threads, batch_size, step_size, kv, device, compute, quant)
     workloads = [
         Workload(work.prompt, work.generated, work.depth, count)
         for work in bench.parse_workloads(prompts, generated or ["16"], None, depths)
@@ -57,8 +60,7 @@ def command(
 
     profiles = list(profile(setup, workloads, repetitions))
     # Only now, so that a model and the memory that is read are never held together.
-    backend = CpuBackend(threads)
-    limits = measure_limits(backend.tier, backend.threads)
+    limits = measure_limits(setup.open_backend())
     if as_json:
         tests = [each.fields | {"operators": operators(each.steps, limits)} for each in profiles]
         print(json.dumps({"limits": asdict(limits), "tests": tests}, indent=2))

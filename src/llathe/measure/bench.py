@@ -7,7 +7,9 @@ from datetime import UTC, datetime
 from itertools import chain
 from statistics import fmean, stdev
 
+from llathe.backends.cpu.limits import Limits
 from llathe.engine.pages import pages_for
+from llathe.measure.demand import Demand
 from llathe.measure.describe import format_bytes, format_count
 from llathe.measure.rig import Rig, Setup
 from llathe.measure.tables import Column, Record
@@ -22,6 +24,12 @@ class Workload:
     depth: int = 0
 
 
+SUITE = [
+    *(Workload(512, 0), Workload(4096, 0), Workload(0, 128)),
+    *(Workload(0, 32, depth) for depth in (4096, 8192, 16384, 32768)),
+]
+
+
 def bench(
     setup: Setup,
     workloads: Sequence[Workload],
@@ -29,8 +37,9 @@ def bench(
     repetitions: int = 5,
     warm_up: bool = True,
     delay: float = 0,
+    limits: Limits | None = None,
 ) -> Iterator[Record]:
-    """One record for each workload, as soon as it is measured."""
+    """One record for each workload, as soon as it is measured, with its shares of any `limits`."""
     backend = setup.open_backend()
     context = max(work.depth + work.prompt + work.generated for work in workloads)
     pages = pages_for(context, backend.page_size)
@@ -45,7 +54,8 @@ def bench(
             if warm_up:
                 _time(rig, tables, Workload(work.prompt, min(work.generated, 1), work.depth))
             samples = [_time(rig, tables, work) for _ in range(repetitions)]
-            yield rig.fields | _summarize(work, samples)
+            shares = _shares(rig.demand, work, fmean(samples) / 1e9, limits) if limits else {}
+            yield rig.fields | _summarize(work, samples) | shares
 
 
 def _time(rig: Rig, tables: list[range], work: Workload) -> int:
@@ -69,11 +79,35 @@ def _summarize(work: Workload, samples: list[int]) -> Record:
     }
 
 
+def _shares(demand: Demand, work: Workload, seconds: float, limits: Limits) -> Record:
+    """Decoding against bandwidth, and prompts against the fastest arithmetic."""
+    peak = max(limits.multiply_adds.values())
+    size = demand.decoding_bytes(work.depth + work.prompt, work.generated)
+    products = demand.prompt_products(work.depth, work.prompt) if work.prompt else 0
+    return {
+        "limit_gb_per_second": limits.bytes / 1e9,
+        "limit_gmac_per_second": peak / 1e9,
+        "bandwidth_share": size / seconds / limits.bytes,
+        "arithmetic_share": products / seconds / peak,
+    }
+
+
 def label(record: Record) -> str:
     """Such as pp512, tg128 or pp16+tg4 @ d1024."""
     parts = {"pp": record["n_prompt"], "tg": record["n_gen"]}
     name = "+".join(f"{part}{count}" for part, count in parts.items() if count)
     return f"{name} @ d{record['n_depth']}" if record["n_depth"] else name
+
+
+def _share_column(title: str, share: str, limit: str) -> Column:
+    text = f"{{{share}:.0%}} of {{{limit}:.1f}}".format_map
+    return Column(title, 16, lambda record: text(record) if record[share] else "")
+
+
+SHARE_COLUMNS = [
+    _share_column("GB/s", "bandwidth_share", "limit_gb_per_second"),
+    _share_column("GMAC/s", "arithmetic_share", "limit_gmac_per_second"),
+]
 
 
 def columns(setups: Sequence[Setup]) -> list[Column]:

@@ -14,6 +14,7 @@ from llathe.measure.tables import Record
 _NOT_SETTINGS = {
     *("avg_ns", "stddev_ns", "avg_ts", "stddev_ts", "samples_ns", "samples_ts", "test_time"),
     *("build_number", "model_filename", "model_type", "model_size", "model_n_params"),
+    *("limit_gb_per_second", "limit_gmac_per_second", "bandwidth_share", "arithmetic_share"),
 }
 
 

@@ -12,6 +12,7 @@ from llathe.backends import Backend, InterruptedStepError, Settings, open_backen
 from llathe.backends.program import Timing
 from llathe.engine.loading import read_checkpoint
 from llathe.graph import Batch, Span
+from llathe.measure.demand import Demand
 from llathe.measure.describe import Weights, build, processor_name
 
 
@@ -41,11 +42,13 @@ class Rig:
         checkpoint = read_checkpoint(setup.source, setup.quant, progress=True)
         architecture, weights = models.build(checkpoint, context), Weights.of(checkpoint)
         commit, number = build()
+        gpu = backend.name.removeprefix("gpu ") if setup.device == "gpu" else ""
+        self.demand = Demand.of(architecture.graph, setup.kv)
         self.fields: dict[str, Any] = {
             "build_commit": commit,
             "build_number": number,
             "cpu_info": processor_name(),
-            "gpu_info": "",
+            "gpu_info": gpu,
             "backends": backend.name,
             "model_filename": setup.source,
             "model_type": f"{architecture.family} {weights.main_type}",
@@ -57,7 +60,7 @@ class Rig:
             "type_k": setup.kv,
             "type_v": setup.kv,
             "compute": setup.compute,
-            "n_gpu_layers": 0,
+            "n_gpu_layers": len(architecture.graph.attentions) if gpu else 0,
             "flash_attn": 1,
         }
         self._vocabulary = range(architecture.graph.table_rows("token") or 0)

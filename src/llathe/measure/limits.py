@@ -1,0 +1,18 @@
+"""What a device can do at most."""
+
+from llathe.backends import Backend
+from llathe.backends.cpu import CpuBackend
+from llathe.backends.cpu import limits as cpu
+from llathe.backends.cpu.limits import Limits
+from llathe.backends.gpu import GpuBackend
+from llathe.errors import RequestError
+
+
+def measure_limits(backend: Backend) -> Limits:
+    if isinstance(backend, GpuBackend):
+        from llathe.backends.gpu import limits as gpu
+
+        return gpu.measure_limits(backend.device)
+    if isinstance(backend, CpuBackend):
+        return cpu.measure_limits(backend.tier, backend.threads)
+    raise RequestError(f"the {backend.name} device has no limits to measure")
