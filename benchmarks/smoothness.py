@@ -1,6 +1,7 @@
-"""Looks for cliffs: prompt sizes, sequence counts and crowded cores at which speed collapses.
+"""Looks for cliffs: prompt sizes, sequence counts, depths and crowding at which speed falls.
 
-Each round visits every case in a new order, so that a machine's drift hits all alike.
+Each round visits every case in a new order, so that a machine's drift hits all alike. Short cases
+are repeated within a round, and each figure is a median.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import sys
 from contextlib import ExitStack
 from statistics import median
 
+from llathe.backends.cpu.limits import measure_limits
 from llathe.measure.rig import Rig, Setup
 
 SIZES = [*range(1, 17), *range(30, 36), *range(63, 67), *range(127, 131), *range(255, 259)]
@@ -21,14 +23,15 @@ def open_rig(model, threads=None):
     return Rig(setup, setup.open_backend(), context=1024, pages=256)
 
 
-def speeds(cases, rounds, summary):
+def speeds(cases, rounds):
     """`cases` maps a name to (tokens, a function that returns nanoseconds). One round warms up."""
     samples = {name: [] for name in cases}
+    visits = [name for name, (tokens, _) in cases.items() for _ in range(8 if tokens <= 16 else 1)]
     for _ in range(rounds + 1):
-        for name in random.sample(list(cases), len(cases)):
+        for name in random.sample(visits, len(visits)):
             tokens, run = cases[name]
             samples[name].append(1e9 * tokens / run())
-    return {name: summary(values[1:]) for name, values in samples.items()}
+    return {name: median(values[1:]) for name, values in samples.items()}
 
 
 def report(title, results):
@@ -42,7 +45,7 @@ def report(title, results):
 def prompts(model, rounds):
     with open_rig(model) as rig:
         cases = {n: (n, lambda n=n: rig.time(rig.prompts([range(8)], 0, n))) for n in SIZES}
-        report("prompt tokens", speeds(cases, rounds, max))
+        report("prompt tokens", speeds(cases, rounds))
 
 
 def sequences(model, rounds):
@@ -50,7 +53,22 @@ def sequences(model, rounds):
         tables = [[page] for page in range(256)]
         counts = [2**power for power in range(9)]
         cases = {n: (n, lambda n=n: rig.time(rig.decodes(tables[:n], 32, 1))) for n in counts}
-        report("sequences", speeds(cases, rounds, max))
+        report("sequences", speeds(cases, rounds))
+
+
+def depth(model, rounds):
+    """Decoding's share of the bandwidth limit, which is measured again beside each round."""
+    setup, tokens = Setup(model, None), 16384
+    backend, table = setup.open_backend(), [range(tokens // 128 + 1)]
+    with Rig(setup, backend, context=tokens + 128, pages=len(table[0])) as rig:
+        rig.time(rig.prompts(table, 0, tokens))
+        steps = [list(rig.decodes(table, tokens, 1)) for _ in range(16)]
+        size = sum(timing.bytes for timing in rig.profile(steps[0])[0])
+        print("| GB/s | limit | share |\n|---|---|---|")
+        for _ in range(rounds):
+            rate = 1e9 * size / min(rig.time(step) for step in steps)
+            limit = measure_limits(backend.tier, backend.threads).bytes
+            print(f"| {rate / 1e9:.1f} | {limit / 1e9:.1f} | {rate / limit:.0%} |")
 
 
 def crowding(model, rounds):
@@ -76,13 +94,13 @@ def crowding(model, rounds):
                 )
                 for name, (rig, busy) in setups.items()
             }
-            results = speeds(cases, rounds, median)
+            results = speeds(cases, rounds)
             for name, speed in results.items():
                 print(f"| {name} | {test} | {speed:.1f} | {speed / results['usual']:.2f} |")
 
 
 def main():
-    tests = {test.__name__: test for test in (prompts, sequences, crowding)}
+    tests = {test.__name__: test for test in (prompts, sequences, depth, crowding)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("test", choices=tests)
     parser.add_argument("model")

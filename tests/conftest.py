@@ -3,3 +3,9 @@ from pathlib import Path
 
 # The tests compile hundreds of kernels that no user needs. They are kept for the next run.
 os.environ.setdefault("LLATHE_CACHE", str(Path(__file__).parent.parent / ".kernel_cache"))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: runs only when -m names it, as it is slow")
+    if "exhaustive" not in (chosen := config.option.markexpr):
+        config.option.markexpr = f"({chosen}) and not exhaustive" if chosen else "not exhaustive"

@@ -1,9 +1,12 @@
 """Matmuls and embeddings of every weight type, against gguf's dequantizers and NumPy."""
 
+import os
+
 import numpy as np
 import pytest
 from support.graphs import (
     BACKENDS,
+    EVERY_TIER,
     TARGETS,
     compile_graph,
     evaluate,
@@ -33,7 +36,7 @@ def name(value):
 
 
 def exact_inputs(rng, rows, columns):
-    """Inputs that 8-bit quantization leaves as they are, so that it cannot hide a mistake."""
+    """Inputs that 8 bits and BF16 both hold exactly, so that rounding cannot hide a mistake."""
     codes = rng.integers(-127, 128, (rows, columns))
     codes[:, ::32] = 127
     codes[0], codes[1] = 127, -127
@@ -47,7 +50,18 @@ def assert_close(got, x, weight, bound):
 
 
 CASES = [(type, tier) for type in TYPES for tier in TARGETS]
-CASES += [(type, "avx2:emulated") for type in (F16, Q4_0, Q8_0)]
+# One type for each arithmetic of every other tier. `make test-tiers` has the rest.
+SAMPLES = {
+    "amx": (BF16, Q8_0, Q4_K),
+    "avx512": (BF16, IQ4_XS),
+    "avx512-bw": (Q4_0, F16),
+    "neon-i8mm": (Q6_K,),
+    "neon-dotprod": (Q4_0, F16),
+    "neon": (Q8_0,),
+}
+if "LLATHE_ISA" not in os.environ:
+    others = [tier for tier in EVERY_TIER if tier not in TARGETS]
+    CASES += [(type, tier) for tier in others for type in SAMPLES.get(tier.split(":")[0], (Q4_0,))]
 
 
 @pytest.mark.parametrize(("type", "tier"), CASES, ids=name)
@@ -80,7 +94,7 @@ def test_every_token_count_gives_the_same_bits(tier, type):
     with compile_graph(Graph.of(Linear(table(x), weight)), threads=3, tier=tier) as program:
         whole = run_in_chunks(program, range(400))
         assert_close(whole, x, weight, 3e-3)
-        for count in [*range(1, 20), 32, 33, 191, 192, 193, 383, 385]:
+        for count in [*range(1, 20), 31, 32, 33, 48, 49, 191, 192, 193, 383, 385]:
             np.testing.assert_array_equal(run_in_chunks(program, range(count)), whole[:count])
 
 
@@ -100,8 +114,10 @@ def test_awkward_shapes_with_bias_activation_and_residual(tier, rows, columns):
 @pytest.mark.parametrize("tier", BACKENDS)
 def test_gated(tier, gate, up, activation):
     rng = np.random.default_rng(5)
+    x = rng.integers(-127, 128, (9, 512)) / 64
+    x[:, ::32] = 127 / 64
     weights = (random_tensor(rng, type, 75, 512) for type in (gate, up))
-    node = GatedLinear(table(rng.standard_normal((9, 512))), *weights, activation)
+    node = GatedLinear(table(x), *weights, activation)
     want = evaluate(node, range(9), "reference")
     np.testing.assert_allclose(evaluate(node, range(9), sizes=[1, 8], tier=tier), want, atol=5e-4)
 
@@ -115,9 +131,7 @@ def test_embeddings_come_back_out_of_the_packed_matrix(tier, type):
 
 
 @pytest.mark.parametrize("tier", BACKENDS)
-def test_a_matrix_larger_than_a_chunk_is_packed_whole(
-    tier,
-):
+def test_a_matrix_larger_than_a_chunk_is_packed_whole(tier):
     values = np.random.default_rng(7).standard_normal((1100, 520), np.float32)
     np.testing.assert_array_equal(
         evaluate(Embed(Tensor.from_floats("t", values)), range(1100), tier=tier), values

@@ -53,18 +53,14 @@ def test_shapes_rotations_and_windows(tier, shape):
 
 
 @pytest.mark.parametrize("tier", BACKENDS)
-def test_scores_and_values_beyond_half_floats_stay_finite(
-    tier,
-):
+def test_scores_and_values_beyond_half_floats_stay_finite(tier):
     node = attention(head_size=80, size=4e4)
     check(node, 1e-2, tier=tier)
     assert abs(evaluate(node, range(LENGTH), tier=tier)).max() == 65504
 
 
 @pytest.mark.parametrize("tier", BACKENDS)
-def test_what_a_page_held_before_cannot_leak(
-    tier,
-):
+def test_what_a_page_held_before_cannot_leak(tier):
     values = np.random.default_rng(0).standard_normal((LENGTH, 16))
     values[-1] = np.nan
     x = table(values)

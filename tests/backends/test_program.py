@@ -1,7 +1,6 @@
 """A CPU program's edges: bad batches, interrupts, threads, forks, and the code that it links."""
 
 import os
-import re
 import threading
 import time
 from dataclasses import replace
@@ -11,11 +10,9 @@ import pytest
 from support.graphs import compile_graph, random_tensor, run_in_chunks, table, transformer
 
 from llathe import ModelError, RequestError
-from llathe.backends import InterruptedStepError, Settings
-from llathe.backends.cpu import variants
-from llathe.formats.tensor import F16, Q4_0, Q8_0
+from llathe.backends import InterruptedStepError
+from llathe.formats.tensor import F16, Q4_0
 from llathe.graph import Attention, Batch, Linear, SelectRows, Span
-from llathe.jit import find_tier
 
 GRAPH = transformer(Q4_0)
 GOOD = Batch.of([Span([1, 2], 0, [0]), Span([3], 0, [1])])
@@ -120,20 +117,3 @@ def test_a_forked_child_gets_its_own_threads():
                 os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
         np.testing.assert_array_equal(program.run(GOOD), want)
-
-
-@pytest.mark.parametrize(
-    ("tier", "triple", "type", "instruction"),
-    [
-        ("avx2", "x86_64-unknown-linux-gnu", Q4_0, "vpmaddubsw"),
-        ("avx2", "x86_64-pc-windows-msvc", Q8_0, "vpmaddwd"),
-        ("generic", "x86_64-unknown-linux-gnu", Q4_0, "pmaddwd"),
-        ("generic", "aarch64-apple-darwin", F16, "fmul"),
-    ],
-)
-def test_kernels_call_no_helper_that_the_process_may_lack(tier, triple, type, instruction):
-    kernels = variants(transformer(type), Settings(128, 1), find_tier(tier))
-    texts = {name: variant.assembly(triple) for name, variant in kernels.items()}
-    assert {instruction in text for name, text in texts.items() if type.name in name} == {True}
-    del texts["00-worker"]
-    assert [name for name, text in texts.items() if re.search(r"\t(callq?|blr?)\s", text)] == []

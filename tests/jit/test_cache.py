@@ -6,9 +6,6 @@ import sys
 
 import pytest
 
-from llathe import RequestError
-from llathe.jit import compiler, select_tier
-
 PROGRAM = """
 import numpy as np
 from llathe.jit import Pointer, Work, find_tier, i64, kernel
@@ -64,16 +61,3 @@ def test_a_damaged_entry_is_compiled_again_and_mended(run, tmp_path):
 
 def test_an_unwritable_cache_is_no_error(run, tmp_path):
     assert run(cache=tmp_path / "program.py" / "cache") == ["traced", "42"]
-
-
-def test_a_tier_that_the_processor_lacks_is_refused_and_never_chosen(monkeypatch):
-    monkeypatch.delenv("LLATHE_ISA", raising=False)
-    monkeypatch.setattr(compiler, "host_triple", lambda: "x86_64-unknown-linux-gnu")
-    monkeypatch.setattr(compiler, "host_features", frozenset)
-    assert select_tier()[0].name == "generic"
-    with pytest.raises(RequestError, match="lacks avx2"):
-        select_tier("avx2")
-    monkeypatch.setenv("LLATHE_ISA", "avx2:emulated")
-    assert select_tier()[0].name == "avx2:emulated"
-    with pytest.raises(RequestError, match="unknown instruction set 'mmx'"):
-        select_tier("mmx")

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from support.graphs import NATIVE_TIERS
+from support.graphs import EVERY_TIER
 
 from llathe import jit
 from llathe.jit import Pointer, Value, Work, f32, i8, i16, i32, i64, kernel, u8, u16
 
-TIERS = [*NATIVE_TIERS, "avx2:emulated"]
+TIERS = list(dict.fromkeys([*EVERY_TIER, "avx2:emulated"]))
 TYPES = {"float32": f32, "int8": i8, "uint8": u8, "int16": i16, "uint16": u16, "int32": i32}
 TABLE = (200, 3, 255, 0, 17, 128, 127, 9, 1, 2, 4, 8, 16, 32, 64, 99)
 FORMULAS = {
@@ -18,25 +18,20 @@ FORMULAS = {
 
 
 @kernel
-def elementwise(
-    work: Work, a: Pointer, b: Pointer, c: Pointer, out: Pointer, *, name, types, lanes
-):
+def elementwise(work: Work, a: Pointer, b: Pointer, c: Pointer, out: Pointer, *, name, types):
     for item in work.items():
-        inputs = [
-            x.view(t, lanes)[item].load(lanes) for x, t in zip((a, b, c), types, strict=False)
-        ]
+        inputs = [x.view(t)[item].load() for x, t in zip((a, b, c), types, strict=False)]
         result = (FORMULAS.get(name) or getattr(jit, name))(*inputs)
         out.view(result.type)[item].store(result)
 
 
 def apply(tier, name, result, *arrays, size=None):
     tier = jit.find_tier(tier)
-    lanes = 4 * tier.lanes // arrays[0].itemsize
-    types = tuple(TYPES[array.dtype.name] for array in arrays)
+    types = tuple(TYPES[array.dtype.name][4 * tier.lanes // array.itemsize] for array in arrays)
     out = np.zeros(size or len(arrays[0]), result)
-    variant = elementwise.specialize(tier, name=name, types=types, lanes=lanes)
+    variant = elementwise.specialize(tier, name=name, types=types)
     a, b, c = (*arrays, 0, 0)[:3]
-    variant.run(len(arrays[0]) // lanes, a=a, b=b, c=c, out=out)
+    variant.run(len(arrays[0]) // types[0].lanes, a=a, b=b, c=c, out=out)
     return out
 
 
@@ -75,6 +70,34 @@ class TestPrimitives:
         want = (a.astype(int) * b).reshape(-1, 2).sum(1).astype(np.int32)
         np.testing.assert_array_equal(apply(tier, "dot_pairs", np.int32, a, b, size=2048), want)
 
+    @pytest.mark.parametrize(
+        ("name", "first"), [("add_quads", np.uint8), ("add_signed_quads", np.int8)]
+    )
+    def test_quads_wrap_and_never_saturate(self, tier, name, first):
+        total, a, b = integers(np.int32, 2)[:1024], integers(first, 0), integers(np.int8, 1)
+        want = total + (a.astype(int) * b).reshape(-1, 4).sum(1)
+        assert abs(want).max() > 2**31
+        got = apply(tier, name, np.int32, total, a, b)
+        np.testing.assert_array_equal(got, want.astype(np.int32))
+
+    def test_widening_products(self, tier):
+        a, b = integers(np.int8, 0), integers(np.int8, 1)
+        got = apply(tier, "widening_product", np.int16, a, b)
+        np.testing.assert_array_equal(got, a.astype(int) * b)
+
+    def test_bfloat_pairs_round_after_each_product_and_flush_subnormals(self, tier):
+        total, *floats = np.random.default_rng(0).standard_normal((5, 1024), np.float32)
+        a, b = (np.concatenate(floats[i : i + 2]).view(np.uint32) & 0xFFFF0000 for i in (0, 2))
+        a, b = a.view(np.float32), b.view(np.float32)
+        want = total + a[1::2] * b[1::2] + a[0::2] * b[0::2]
+        assert (want != total + a[0::2] * b[0::2] + a[1::2] * b[1::2]).any()
+        total[:2], want[:2] = [0, 2.0**-130], 0
+        a[:4], b[:4] = [2.0**-130, 0, 2.0**-70, 0], [2.0**100, 0, 2.0**-70, 0]
+        halves = (x.view(np.uint16)[1::2].copy() for x in (a, b))
+        np.testing.assert_array_equal(
+            apply(tier, "add_bfloat_pairs", np.float32, total, *halves), want
+        )
+
     def test_look_up(self, tier):
         indices = integers(np.uint8, 0) % 16
         got = apply(tier, "look_up", np.uint8, indices)
@@ -84,7 +107,7 @@ class TestPrimitives:
         a, b, c = np.random.default_rng(0).standard_normal((3, 4096), np.float32)
         fused = (a.astype(float) * b + c).astype(np.float32)
         assert (fused != a * b + c).any()
-        want = fused if jit.find_tier(tier).fused else a * b + c
+        want = fused if jit.find_tier(tier).has(jit.multiply_add) else a * b + c
         np.testing.assert_array_equal(apply(tier, "multiply_add", np.float32, a, b, c), want)
 
     @pytest.mark.parametrize(
@@ -101,7 +124,7 @@ class TestPrimitives:
         np.testing.assert_allclose(got, definition(x.astype(float)), rtol=1.5e-6)
 
     def test_functions_at_their_edges(self, tier):
-        x = np.resize(np.float32([0, -97, -3e38, -np.inf, np.nan, 3e38, np.inf, 0]), 16)
+        x = np.resize(np.float32([0, -97, -3e38, -np.inf, np.nan, 3e38, np.inf, 0]), 32)
         np.testing.assert_array_equal(apply(tier, "exp2", np.float32, x)[:5], [1, 0, 0, 0, np.nan])
         np.testing.assert_array_equal(apply(tier, "tanh", np.float32, x), np.tanh(x))
         np.testing.assert_array_equal(apply(tier, "clamp", np.float32, x), x.clip(-1, 2))
@@ -110,6 +133,14 @@ class TestPrimitives:
         a, b = integers(np.int32, 0), integers(np.int32, 1)
         want = np.where(a < b, (a - 3) * b >> 2, -a ^ ~b)
         np.testing.assert_array_equal(apply(tier, "mixed", np.int32, a, b), want)
+
+
+@pytest.mark.parametrize("tier", [tier for tier in TIERS if tier.startswith("neon")])
+def test_octets_are_a_small_matrix_product(tier):
+    total, a, b = integers(np.int32, 2)[:1024], integers(np.int8, 0), integers(np.int8, 1)
+    products = np.einsum("nik,njk->nij", a.reshape(-1, 2, 8).astype(int), b.reshape(-1, 2, 8))
+    got = apply(tier, "add_octets", np.int32, total, a, b)
+    np.testing.assert_array_equal(got, (total + products.ravel()).astype(np.int32))
 
 
 @kernel

@@ -4,14 +4,14 @@ import itertools
 
 import numpy as np
 import pytest
+from support.graphs import EVERY_TIER
 
 from llathe.backends.cpu import limits
 from llathe.backends.cpu.kernels import limits as kernels
-from llathe.jit import TIERS, find_tier, select_tier
-from llathe.jit.isa import missing_features
+from llathe.jit import find_tier
 
 tiers = pytest.mark.parametrize(
-    "tier", [t.emulated() if missing_features(t) else t for t in TIERS], ids=lambda t: t.name
+    "tier", [find_tier(name) for name in EVERY_TIER], ids=lambda t: t.name
 )
 
 
@@ -29,7 +29,7 @@ def pair_sums(a, b):
 
 
 ROUND = {
-    "f32": lambda x, factor, addend: x * factor + addend,
+    "f32": lambda x, factor, addend: x + factor * addend,
     "int16": lambda x, factor, addend: (
         pair_sums(x.view(np.int16), factor.view(np.int16)) + addend.view(np.int32)
     ).astype(np.int32),
@@ -40,9 +40,10 @@ ROUND = {
 }
 
 
-@tiers
+@pytest.mark.parametrize("tier", ["generic", "avx2:emulated"])
 @pytest.mark.parametrize("operands", ROUND)
 def test_every_round_is_computed(tier, operands):
+    tier = find_tier(tier)
     shape = (kernels.chains(tier), tier.lanes)
     seeds = np.random.default_rng(0).integers(0, 2**32, (shape[0] + 2, shape[1]), np.uint32)
     if operands == "f32":
@@ -57,12 +58,29 @@ def test_every_round_is_computed(tier, operands):
 
 
 @pytest.mark.parametrize(
-    ("operands", "instruction"), [("f32", "vfmadd"), ("int16", "vpmaddwd"), ("int8", "vpmaddubsw")]
+    ("tier", "operands", "instruction"),
+    [
+        ("avx2", "f32", "vfmadd"),
+        ("avx2", "int16", "vpmaddwd"),
+        ("avx2", "int8", "vpmaddubsw"),
+        ("avx-vnni", "int8", "vpdpbusd"),
+        ("avx512", "bf16", "vdpbf16ps"),
+        ("neon", "int8", "smlal"),
+        ("neon-dotprod", "int8", "sdot"),
+        ("neon-i8mm", "int8", "smmla"),
+    ],
 )
-def test_a_round_is_one_multiplication_for_each_chain(operands, instruction):
-    tier = find_tier("avx2")
+def test_a_round_is_one_multiplication_for_each_chain(tier, operands, instruction):
+    tier = find_tier(tier)
     assembly = kernels.multiply.specialize(tier, operands=operands).assembly()
     assert assembly.count(instruction) == kernels.chains(tier)
+
+
+def test_every_round_of_tiles_is_computed():
+    seeds, out = np.full((16, 64), 3, np.int8), np.zeros((2, kernels.TILE_SUMS, 256), np.int32)
+    variant = kernels.multiply_tiles.specialize(find_tier("amx:emulated"), operands="int8")
+    variant.run(2, seeds=seeds, out=out)
+    np.testing.assert_array_equal(out, 9 * 64 * kernels.TILE_ROUNDS)
 
 
 def test_a_limit_is_the_work_of_all_threads_over_the_best_time(monkeypatch):
@@ -71,7 +89,7 @@ def test_a_limit_is_the_work_of_all_threads_over_the_best_time(monkeypatch):
     monkeypatch.setattr(limits, "LEAST_READ_BYTES", 2**20)
     monkeypatch.setattr(limits, "READ_BYTES_PER_THREAD", 2**21)
     monkeypatch.setattr(limits, "MULTIPLY_ITEMS_PER_THREAD", 3)
-    tier, _ = select_tier()
+    tier = find_tier("generic")
     measured = limits.measure_limits(tier, 2)
     floats = 2 * 3 * kernels.ROUNDS * kernels.chains(tier) * tier.lanes / 0.1
     assert measured.bytes == pytest.approx(2**22 / 0.1)

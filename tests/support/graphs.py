@@ -1,5 +1,7 @@
 """Seeded random tensors and graphs, for testing back ends without any file."""
 
+import os
+
 import numpy as np
 from support.gpu import GPUS, open_gpu
 
@@ -8,12 +10,14 @@ from llathe.backends.cpu import CpuBackend
 from llathe.formats import tensor as types
 from llathe.formats.tensor import Tensor
 from llathe.graph import Attention, Batch, Embed, GatedLinear, Graph, Linear, Norm, Rotary, Span
-from llathe.jit import TIERS
+from llathe.jit import TIERS, select_tier
 from llathe.jit.isa import missing_features
 
-NATIVE_TIERS = [tier.name for tier in TIERS if not missing_features(tier)]
-# For a test's `tier`, which may also name a GPU. None is the CPU's best.
-TARGETS, BACKENDS = [*NATIVE_TIERS, *GPUS], [None, *GPUS]
+EVERY_TIER = [tier.name + ":emulated" * bool(missing_features(tier)) for tier in TIERS]
+DEFAULT_TIER = select_tier()[0].name
+# For a test's `tier`, which may also name a GPU. A tier that is forced is tested by itself.
+BACKENDS = [DEFAULT_TIER] if os.environ.get("LLATHE_ISA") else [DEFAULT_TIER, *GPUS]
+TARGETS = BACKENDS if os.environ.get("LLATHE_ISA") else list(dict.fromkeys([*BACKENDS, "generic"]))
 
 # Where each type keeps its half-float scales. Any bits at all are valid in the other bytes.
 SCALES = {
@@ -80,7 +84,7 @@ def compile_graph(graph, device="cpu", threads=2, tier=None, **settings):
     if tier in GPUS:
         return open_gpu(tier).compile(graph, Settings(**settings))
     backend = CpuBackend(threads, tier) if device == "cpu" else open_backend(device)
-    assert tier is None or backend.name == f"cpu {tier}"
+    assert device != "cpu" or backend.name == f"cpu {tier or DEFAULT_TIER}"
     return backend.compile(graph, Settings(**settings))
 
 

@@ -59,7 +59,7 @@ class Timing(NamedTuple):
     bytes: int
     multiply_adds: int
     operands: str
-    """What was multiplied: "f32", "int16" or "int8"."""
+    """What was multiplied: "f32", "bf16", "int16" or "int8"."""
 
 
 def keys_seen(start: int, count: int, window: int | None) -> int:

@@ -10,9 +10,11 @@ from typer import Option
 from llathe import jit, models
 from llathe.backends import Settings, cpu
 from llathe.backends.cpu.threads import default_threads
+from llathe.backends.cpu.tiers import PASSED, run_self_test, trusted_tier
+from llathe.backends.gpu.adapters import list_adapters
 from llathe.cli import options
 from llathe.engine.loading import read_checkpoint, usable_memory
-from llathe.errors import RequestError
+from llathe.errors import LlatheError, RequestError
 from llathe.formats.checkpoint import Checkpoint
 from llathe.graph import GatedLinear, Linear
 from llathe.measure.describe import Weights, format_bytes, format_count, processor_name
@@ -30,6 +32,9 @@ def command(
     isa: Annotated[
         str | None, Option(metavar="TIER", help="The tier for --asm; it need not run here.")
     ] = None,
+    check: Annotated[
+        bool, Option("--check", help="Test the tier on every weight type; fail if it does.")
+    ] = False,
     context: options.Context = 0,
     key_type: options.KeyType = None,
     value_type: options.ValueType = None,
@@ -39,7 +44,11 @@ def command(
     """Describe the processor, the tier and threads that llathe picks for it, and a model."""
     if isa and not folder:
         raise RequestError("--isa goes with --asm; to run on another tier, set LLATHE_ISA")
-    facts = _machine()
+    if check:
+        tier, _ = jit.select_tier()
+        if (result := run_self_test(tier, thorough=True)) != PASSED:
+            raise LlatheError(f"{tier.name} failed its self-test: {result}")
+    facts = _machine() | ({"self_test": PASSED} if check else {})
     if model or model_option or folder:
         source = options.model_source(model, model_option)
         checkpoint = read_checkpoint(source, quant, progress=True)
@@ -48,7 +57,7 @@ def command(
         settings = Settings(architecture.context, pages=1, compute=compute, kv=kv)
         facts["model"] = _model(checkpoint, architecture, settings)
         if folder:
-            tier = jit.find_tier(isa) if isa else jit.select_tier()[0]
+            tier = jit.find_tier(isa) if isa else trusted_tier()[0]
             listings = cpu.assembly(architecture.graph, settings, tier)
             folder.mkdir(parents=True, exist_ok=True)
             for name, text in listings.items():
@@ -58,7 +67,7 @@ def command(
 
 
 def _machine() -> Facts:
-    (tier, tier_reason), (threads, threads_reason) = jit.select_tier(), default_threads()
+    (tier, tier_reason), (threads, threads_reason) = trusted_tier(), default_threads()
     return {
         "processor": processor_name(),
         "machine": platform.machine(),
@@ -67,6 +76,7 @@ def _machine() -> Facts:
         "threads": threads,
         "threads_reason": threads_reason,
         "memory_bytes": usable_memory(),
+        "adapters": [str(adapter) for adapter in list_adapters()],
     }
 
 
@@ -100,7 +110,10 @@ def _as_text(facts: Facts) -> str:
         ("tier", "{tier} ({tier_reason})".format_map(facts)),
         ("threads", "{threads} ({threads_reason})".format_map(facts)),
         ("memory", format_bytes(facts["memory_bytes"])),
+        *(("GPU", adapter) for adapter in facts["adapters"]),
     ]
+    if "self_test" in facts:
+        rows.insert(2, ("self-test", facts["self_test"]))
     if model := facts.get("model"):
         types = (f"{name} {format_bytes(size)}" for name, size in model["bytes_by_type"].items())
         token = model["kv_bytes_per_token"]

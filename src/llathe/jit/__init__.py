@@ -2,19 +2,37 @@
 
 from llathe.jit.control import loop, repeat, spans, tiles, when
 from llathe.jit.functions import LOG2_E, exp2, from_bfloat, nearest, sigmoid, tanh, to_bfloat
-from llathe.jit.isa import TIERS, find_tier, select_tier
+from llathe.jit.isa import TIERS, best_tier, find_tier, select_tier
 from llathe.jit.memory import Atomic, Pointer, Registers, Variable, call
 from llathe.jit.primitives import (
+    add_bfloat_pairs,
+    add_octets,
+    add_quads,
+    add_signed_quads,
+    bfloat_pair,
     dot_byte_pairs,
     dot_pairs,
+    even_and_odd,
     from_half,
     look_up,
     multiply_add,
     pause,
     pin,
     to_half,
+    widening_product,
 )
 from llathe.jit.target import Tier
+from llathe.jit.tile_unit import (
+    TILE_HEIGHT,
+    TILE_ROW_BYTES,
+    Tile,
+    add_bfloat_tiles,
+    add_byte_tiles,
+    load_tile,
+    store_tile,
+    tile_registers,
+    zero_tile,
+)
 from llathe.jit.trace import tier
 from llathe.jit.types import Type, f32, f64, i8, i16, i32, i64, u8, u16, u32
 from llathe.jit.values import (
@@ -35,24 +53,36 @@ __all__ = [
     "LOG2_E",
     "SCRATCH_BYTES",
     "TIERS",
+    "TILE_HEIGHT",
+    "TILE_ROW_BYTES",
     "Atomic",
     "Index",
     "Kernel",
     "Pointer",
     "Registers",
     "Tier",
+    "Tile",
     "Type",
     "Value",
     "Variable",
     "Variant",
     "Work",
+    "add_bfloat_pairs",
+    "add_bfloat_tiles",
+    "add_byte_tiles",
+    "add_octets",
+    "add_quads",
+    "add_signed_quads",
     "address_of",
+    "best_tier",
+    "bfloat_pair",
     "call",
     "clamp",
     "clock",
     "constant",
     "dot_byte_pairs",
     "dot_pairs",
+    "even_and_odd",
     "exp2",
     "f32",
     "f64",
@@ -64,6 +94,7 @@ __all__ = [
     "i32",
     "i64",
     "kernel",
+    "load_tile",
     "look_up",
     "loop",
     "maximum",
@@ -78,8 +109,10 @@ __all__ = [
     "sigmoid",
     "spans",
     "square_root",
+    "store_tile",
     "tanh",
     "tier",
+    "tile_registers",
     "tiles",
     "to_bfloat",
     "to_half",
@@ -87,4 +120,6 @@ __all__ = [
     "u16",
     "u32",
     "when",
+    "widening_product",
+    "zero_tile",
 ]

@@ -26,19 +26,29 @@ def host_triple() -> str:
     return str(llvm.get_process_triple())
 
 
+def host_architecture() -> str:
+    return host_triple().partition("-")[0].replace("arm64", "aarch64")
+
+
+def host_processor() -> str:
+    return str(llvm.get_host_cpu_name())
+
+
 @cache
 def host_features() -> frozenset[str]:
-    """What the processor has and the operating system has enabled."""
+    """What an x86 processor has and the operating system has enabled."""
     try:
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:
         return frozenset()
 
 
-def to_object(source: str, tier: Tier) -> bytes:
+def to_object(source: str, tier: Tier, triple: str | None = None) -> bytes:
+    """For `triple`; by default this system's."""
+    triple = triple or host_triple()
     with lock:
-        machine = _machine(tier, host_triple())
-        return bytes(machine.emit_object(_optimized(source, machine, host_triple())))
+        machine = _machine(tier, triple)
+        return bytes(machine.emit_object(_optimized(source, machine, triple)))
 
 
 def to_assembly(source: str, tier: Tier, triple: str | None = None) -> str:

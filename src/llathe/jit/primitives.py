@@ -1,7 +1,7 @@
 """What processors spell differently, each defined once in the portable part of the language.
 
 The definition is the fall-back for tiers that lack the instruction, and the oracle for those that
-have it. A tier replaces one by listing a function of the same name in `Tier.native`.
+have it. A tier replaces one by listing a function of the same name in `Tier.primitives`.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 
 from llathe.jit.trace import tier
 from llathe.jit.types import f32, f64, i8, i16, i32, u8, u16, u32
-from llathe.jit.values import Operand, Value, clamp, constant, matched, select
+from llathe.jit.values import Operand, Value, clamp, constant, matched, select, subroutine
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -19,34 +19,120 @@ R = TypeVar("R")
 def primitive(portable: Callable[P, R]) -> Callable[P, R]:
     @wraps(portable)
     def dispatch(*arguments: P.args, **keywords: P.kwargs) -> R:
-        chosen: Callable[P, R] = tier().native.get(portable.__name__, portable)
+        chosen: Callable[P, R] = tier().spelling(portable)
         return chosen(*arguments, **keywords)
+
+    return dispatch
+
+
+def called(portable: Callable[..., Value]) -> Callable[..., Value]:
+    """Under emulation, call this and do not inline it: thousands of copies take LLVM minutes."""
+
+    @wraps(portable)
+    def dispatch(*arguments: Value) -> Value:
+        return subroutine(portable, *arguments) if tier().is_emulated else portable(*arguments)
 
     return dispatch
 
 
 @primitive
 def multiply_add(first: Operand, second: Operand, addend: Operand) -> Value:
-    """first * second + addend in f32, rounded once on a tier that is `fused`."""
+    """first * second + addend in f32, rounded once on a tier that has the instruction."""
     a, b, c = matched(first, second, addend)
-    if tier().fused:
-        # A double holds the product exactly. Rounding twice differs once in about 2**29 sums.
-        return (a.to(f64) * b.to(f64) + c.to(f64)).to(f32)
-    return a * b + c
+    return _fused(a, b, c) if tier().has(multiply_add) else a * b + c
+
+
+@called
+def _fused(a: Value, b: Value, c: Value) -> Value:
+    # A double holds the product exactly. Rounding twice differs once in about 2**29 sums.
+    return (a.to(f64) * b.to(f64) + c.to(f64)).to(f32)
 
 
 @primitive
+def widening_product(a: Value, b: Value) -> Value:
+    """i8 by i8 as i16, or i16 by i16 as i32."""
+    wide = {8: i16, 16: i32}[a.type.bits]
+    return a.to(wide) * b.to(wide)
+
+
+@primitive
+@called
 def dot_pairs(a: Value, b: Value) -> Value:
     """i16 by i16, with neighbouring products added: i32 in half as many lanes."""
-    products = a.to(i32) * b.to(i32)
+    return _dot_pairs(a, b)
+
+
+def _dot_pairs(a: Value, b: Value) -> Value:
+    products = widening_product(a, b)
     return products[0::2] + products[1::2]
 
 
 @primitive
+@called
 def dot_byte_pairs(unsigned: Value, signed: Value) -> Value:
     """u8 by i8, with neighbouring products added and saturated: i16 in half as many lanes."""
     products = unsigned.to(i32) * signed.to(i32)
     return clamp(products[0::2] + products[1::2], -(2**15), 2**15 - 1).to(i16)
+
+
+@primitive
+@called
+def add_quads(total: Value, unsigned: Value, signed: Value) -> Value:
+    """Each i32 plus the four products of its lane's u8 and i8, wrapping."""
+    return _add_quads(total, unsigned, signed)
+
+
+@primitive
+@called
+def add_signed_quads(total: Value, a: Value, b: Value) -> Value:
+    """Each i32 plus the four products of its lane's i8, wrapping."""
+    return _add_quads(total, a, b)
+
+
+def _add_quads(total: Value, a: Value, b: Value) -> Value:
+    (a_even, a_odd), (b_even, b_odd) = even_and_odd(a), even_and_odd(b)
+    return total + _dot_pairs(a_even, b_even) + _dot_pairs(a_odd, b_odd)
+
+
+def even_and_odd(x: Value) -> tuple[Value, Value]:
+    """The even and the odd lanes of a vector of bytes, as i16."""
+    shorts = x.view(i16 if x.type.kind == "i" else u16)
+    return (shorts << 8 >> 8).view(i16), (shorts >> 8).view(i16)
+
+
+@primitive
+@called
+def add_octets(total: Value, a: Value, b: Value) -> Value:
+    """total + a @ b.T, for an i32 [2, 2] and two i8 [2, 8], wrapping."""
+    left, right = a.view(i32), b.view(i32)
+    for half in range(2):
+        rows = left.shuffle([half, half, 2 + half, 2 + half])
+        columns = right.shuffle([half, 2 + half, half, 2 + half])
+        total = _add_quads(total, rows.view(i8), columns.view(i8))
+    return total
+
+
+@primitive
+@called
+def add_bfloat_pairs(total: Value, a: Value, b: Value) -> Value:
+    """Each f32 plus the two products of its lane's BF16: the odd one first, and then the even."""
+    (a_even, a_odd), (b_even, b_odd) = bfloat_pair(a), bfloat_pair(b)
+    return add_flushed(add_flushed(total, a_odd, b_odd), a_even, b_even)
+
+
+def bfloat_pair(words: Value) -> tuple[Value, Value]:
+    """The low and the high BF16 of each 32 bits, as f32."""
+    bits = words.view(u32)
+    return (bits << 16).view(f32), (bits & 0xFFFF0000).view(f32)
+
+
+def add_flushed(total: Value, a: Value, b: Value | None = None) -> Value:
+    """total + a * b as BF16 instructions have it: subnormals, going in or coming out, are zero."""
+
+    def flushed(x: Value) -> Value:
+        return select(abs(x) < 2.0**-126, (x.view(u32) & 0x80000000).view(f32), x)
+
+    return flushed(multiply_add(flushed(a), 1 if b is None else flushed(b), flushed(total)))
 
 
 @primitive
@@ -60,6 +146,7 @@ def look_up(table: Sequence[int], indices: Value) -> Value:
 
 
 @primitive
+@called
 def from_half(halves: Value) -> Value:
     """IEEE half floats, given as u16, to f32."""
     bits = halves.to(i32)
@@ -85,7 +172,7 @@ def to_half(x: Value) -> Value:
 
 @primitive
 def pin(x: Value) -> Value:
-    """`x`, a whole register, computed right here.
+    """`x`, one or more whole registers, computed right here.
 
     LLVM likes to regroup a chain of integer sums and to hoist loads. In a tile that fills every
     register, either makes it spill.

@@ -1,8 +1,10 @@
 """A tier: the shape of a processor family's vectors, and its spelling of the primitives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+Primitive = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -11,22 +13,35 @@ class Tier:
     lanes: int
     """32-bit lanes in a vector register."""
     registers: int
-    fused: bool
-    """Whether `multiply_add` rounds once."""
-    multiplies_bytes: bool
-    """Whether `dot_byte_pairs` is one instruction, and so worth building a matmul on."""
+    by_lane: bool = False
+    """Whether a multiply can take one lane of a register for an operand, with no broadcast."""
     architecture: str | None = None
     """The first word of the target triples that this tier is for; None for any."""
     cpu: str = ""
     """The processor that LLVM schedules for."""
     features: tuple[str, ...] = ()
     """What the host must have, in LLVM's names."""
-    native: Mapping[str, Callable[..., Any]] = field(
-        default_factory=dict, compare=False, repr=False
-    )
-    """Primitives by name. The others keep their portable definitions."""
+    primitives: tuple[Primitive, ...] = field(default=(), compare=False, repr=False)
+    """Those that it has instructions for. Each replaces the portable one of the same name."""
 
-    def emulated(self) -> "Tier":
-        """The same layouts, tiles and arithmetic, on portable primitives that run anywhere."""
-        name = f"{self.name}:emulated"
-        return replace(self, name=name, architecture=None, cpu="", features=(), native={})
+    @property
+    def is_emulated(self) -> bool:
+        return self.name.endswith(":emulated")
+
+    def has(self, primitive: Primitive) -> bool:
+        """Kernels choose their arithmetic by this, which is the same under emulation."""
+        return any(own.__name__ == primitive.__name__ for own in self.primitives)
+
+    def spelling(self, portable: Primitive) -> Primitive:
+        primitives = () if self.is_emulated else self.primitives
+        return next((own for own in primitives if own.__name__ == portable.__name__), portable)
+
+    def extended(self, name: str, features: str, *primitives: Primitive, **changes: Any) -> "Tier":
+        """A later processor, which also has `features`, given as words, and `primitives`."""
+        changes["features"] = (*self.features, *features.split())
+        return replace(self, name=name, primitives=(*primitives, *self.primitives), **changes)
+
+    def emulated(self, host: "Tier") -> "Tier":
+        """The same layouts, tiles and arithmetic, on portable primitives compiled for `host`."""
+        machine = {"architecture": host.architecture, "cpu": host.cpu, "features": host.features}
+        return replace(self, name=f"{self.name}:emulated", **machine)  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from itertools import count
 
 from llathe.jit.target import Tier
+from llathe.jit.types import Type
 
 _current: ContextVar["Trace"] = ContextVar("trace")
 
@@ -17,6 +18,8 @@ class Trace:
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
         self.declarations: dict[str, None] = {}
+        self.subroutines: dict[str, Type] = {}
+        """Those among the declarations, each with the type of its result."""
         self.slots: list[str] = []
         self.lines: list[str] = []
         self._numbers = count()

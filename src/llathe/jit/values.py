@@ -7,7 +7,7 @@ Integers wrap. Floats are never reassociated or contracted: a kernel's order is 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn, TypeAlias, Union
 
-from llathe.jit.trace import current, define, emit
+from llathe.jit.trace import current, define, emit, tracing
 from llathe.jit.types import Type, boolean, i64
 
 Operand: TypeAlias = Union["Value", float]
@@ -209,6 +209,24 @@ def effect(name: str, *arguments: str) -> None:
     parameters = ", ".join(argument.split()[0] for argument in arguments)
     current().declarations[f"declare void @{name}({parameters})"] = None
     emit(f"call void @{name}({', '.join(arguments)})")
+
+
+def subroutine(function: Callable[..., Value], *arguments: Value) -> Value:
+    """function(*arguments) as a real call. The function is traced once for each set of types."""
+    trace = current()
+    name = ".".join([function.__name__, *(f"{a.type.element}x{a.type.lanes}" for a in arguments)])
+    if name not in trace.subroutines:
+        parameters = [Value(argument.type, f"%x{i}") for i, argument in enumerate(arguments)]
+        with tracing(trace.tier) as inner:
+            inner.declarations, inner.subroutines = trace.declarations, trace.subroutines
+            result = function(*parameters)
+        header = (
+            f"define internal {result.type.ir} @{name}({', '.join(p.typed for p in parameters)})"
+        )
+        lines = [f"{header} noinline nounwind {{", *inner.lines, f"ret {result.typed}", "}"]
+        trace.declarations["\n".join(lines)], trace.subroutines[name] = None, result.type
+    type = trace.subroutines[name]
+    return Value(type, define(f"call {type.ir} @{name}({', '.join(a.typed for a in arguments)})"))
 
 
 def square_root(x: Value) -> Value:

@@ -78,7 +78,7 @@ class Kernel:
         self._variants: dict[Hashable, Variant] = {}
 
     def specialize(self, tier: Tier, **constants: object) -> "Variant":
-        key = (tier.name, *constants.items())
+        key = (tier, *constants.items())
         return self._variants.get(key) or self._variants.setdefault(
             key, Variant(self, tier, constants)
         )

@@ -6,10 +6,11 @@ from llathe.backends.cpu.lowering import Lowering
 from llathe.backends.cpu.program import CpuProgram
 from llathe.backends.cpu.step import Step
 from llathe.backends.cpu.threads import default_threads
+from llathe.backends.cpu.tiers import trusted_tier
 from llathe.backends.program import Settings
 from llathe.errors import RequestError
 from llathe.graph import Batch, Graph, Span
-from llathe.jit import Tier, Variant, select_tier
+from llathe.jit import Tier, Variant
 
 MOST_THREADS = 4096
 
@@ -23,7 +24,7 @@ class CpuBackend:
             raise RequestError(
                 f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}"
             )
-        self.tier, _ = select_tier(tier)
+        self.tier, _ = trusted_tier(tier)
         self.name = f"cpu {self.tier.name}"
 
     def compile(self, graph: Graph, settings: Settings) -> CpuProgram:

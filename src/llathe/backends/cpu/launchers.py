@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llathe.backends.cpu.kernels import attention, matmul
-from llathe.backends.cpu.kernels.arithmetic import Arithmetic
+from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
 from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.backends.cpu.stages import UNLIMITED, Cost, Launch, Launcher, Rows
@@ -53,17 +53,18 @@ class Multiply(Launcher):
         return self.for_rows(step.rows[self.rows])
 
     def cost(self, step: Step) -> Cost:
-        layout, operands = self.arithmetic.layout, self.arithmetic.activations.type
+        layout, rows = self.arithmetic.layout, step.rows[self.rows]
         blocks = 2 * self.pairs * GROUPS * self.tier.lanes * self.slices * self.blocks
-        kind = "f32" if operands.kind == "f" else f"int{operands.bits}"
-        return Cost(blocks * layout.bytes, blocks * layout.size * step.rows[self.rows], kind)
+        operands = self.arithmetic.activations.name
+        return Cost(blocks * layout.bytes, blocks * layout.size * rows, operands)
 
     def for_rows(self, rows: int) -> Launch:
+        single = 0 < rows <= self.arithmetic.single_tile(self.tier)
         variant = self.kernel.specialize(
             self.tier,
-            arithmetic=self.arithmetic,
+            arithmetic=self.arithmetic.for_single_tile(rows) if single else self.arithmetic,
             blocks=self.blocks,
-            tokens=rows if 0 < rows <= matmul.single_tile(self.tier, self.arithmetic) else None,
+            tokens=rows if single else None,
             activation=self.activation,
             gated=self.gated,
         )

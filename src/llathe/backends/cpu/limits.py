@@ -16,7 +16,7 @@ from llathe.backends.cpu.memory import reserve
 from llathe.backends.cpu.pool import Pool
 from llathe.backends.cpu.stages import Launch
 from llathe.backends.cpu.table import row_of
-from llathe.jit import Tier, Variant, address_of
+from llathe.jit import TILE_HEIGHT, Tier, Variant, add_byte_tiles, address_of
 
 SECONDS = 0.2
 """For each limit. Its best run counts, since whatever disturbs a run only slows it."""
@@ -39,9 +39,10 @@ class Limits:
 def measure_limits(tier: Tier, threads: int) -> Limits:
     """Takes about a second."""
     with closing(Pool(tier, threads)) as pool:
+        tiled = ("int8", "bf16") if tier.has(add_byte_tiles) else ()
         rates = {
-            operands: _multiply_rate(pool, tier, threads, operands)
-            for operands in kernels.PRODUCTS_PER_LANE
+            kind: (_tile_rate if kind in tiled else _multiply_rate)(pool, tier, threads, kind)
+            for kind in kernels.multipliers(tier)
         }
         return Limits(_read_rate(pool, tier, threads), rates)
 
@@ -67,8 +68,18 @@ def _multiply_rate(pool: Pool, tier: Tier, threads: int, operands: str) -> float
     items = threads * MULTIPLY_ITEMS_PER_THREAD
     out = np.empty((items, kernels.chains(tier), tier.lanes), np.float32)
     variant = kernels.multiply.specialize(tier, operands=operands)
-    products = out.size * kernels.ROUNDS * kernels.PRODUCTS_PER_LANE[operands]
+    products = out.size * kernels.ROUNDS * kernels.multipliers(tier)[operands].products
     return products / _best_time(pool, variant, items, seeds.astype(np.float32), out)
+
+
+def _tile_rate(pool: Pool, tier: Tier, threads: int, operands: str) -> float:
+    seeds = np.random.default_rng(0).uniform(0.4, 0.6, (TILE_HEIGHT, tier.lanes))
+    items = threads * MULTIPLY_ITEMS_PER_THREAD
+    out = np.empty((items, kernels.TILE_SUMS, *seeds.shape), np.float32)
+    variant = kernels.multiply_tiles.specialize(tier, operands=operands)
+    depth = tier.lanes * kernels.multipliers(tier)[operands].products
+    seconds = _best_time(pool, variant, items, seeds.astype(np.float32), out)
+    return out.size * kernels.TILE_ROUNDS * depth / seconds
 
 
 def _best_time(pool: Pool, variant: Variant, items: int, *arguments: int | NDArray[Any]) -> float:

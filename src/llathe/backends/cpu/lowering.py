@@ -149,7 +149,7 @@ class Lowering:
         residual: Argument = 0,
     ) -> Buffer:
         arithmetic = choose_arithmetic(self._tier, shape.layout, self._settings.compute)
-        blocks = matmul.slice_blocks(shape.blocks, shape.layout.size)
+        blocks = matmul.slice_blocks(self._tier, arithmetic, shape.blocks)
         x = self._prepare(node.x, arithmetic.activations, shape.blocks, blocks)
         gated, slices = isinstance(node, GatedLinear), shape.blocks // blocks
         return self._emit(

@@ -10,6 +10,7 @@ import numpy as np
 
 from llathe.backends.cpu import CpuBackend
 from llathe.backends.cpu.kernels import matmul, rows
+from llathe.backends.cpu.kernels.activations import SLACK_BYTES
 from llathe.backends.cpu.kernels.arithmetic import choose_arithmetic
 from llathe.backends.cpu.kernels.layouts import Layout
 from llathe.backends.cpu.kernels.worker import Column
@@ -55,7 +56,7 @@ class Matrix:
         self._weights = reserve(packing.bytes, "the weights")
         packing.fill(tier, self._weights, 0, data)
         arithmetic = choose_arithmetic(tier, layout, compute)
-        blocks = matmul.slice_blocks(packing.blocks, layout.size)
+        blocks = matmul.slice_blocks(tier, arithmetic, packing.blocks)
         slices, pairs = packing.blocks // blocks, packing.panels // 2
         multiply = Multiply(tier, "tokens", arithmetic, blocks, slices, pairs, None, gated=False)
         prepare = rows.prepare.specialize(
@@ -90,7 +91,7 @@ class Matrix:
             self._crew = self._find_crew()
         with self._crew.lock:
             table = self._table(count)
-            prepared = self._crew.buffer(count * self._row_bytes)
+            prepared = self._crew.buffer(count * self._row_bytes + SLACK_BYTES)
             table[0, _PREPARE["x"]], table[0, _PREPARE["out"]] = address_of(x), prepared
             table[1, _MULTIPLY["activations"]], table[1, _MULTIPLY["out"]] = (
                 prepared,

@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from llathe.backends.cpu.kernels.activations import SLACK_BYTES
 from llathe.backends.cpu.kernels.worker import COLUMNS, Column
 from llathe.backends.cpu.memory import reserve, round_up
 from llathe.backends.cpu.stages import Argument, Buffer, Launch, Stage
@@ -29,7 +30,7 @@ class Table:
     ) -> None:
         phases = _phases(stages)
         offsets, size = _place_buffers(phases, result, max_rows)
-        self._memory = reserve(size, "activations")
+        self._memory = reserve(size + SLACK_BYTES, "activations")
         base = address_of(self._memory)
         numbers = {
             launcher: n for n, launcher in enumerate(dict.fromkeys(s.launcher for s in stages))

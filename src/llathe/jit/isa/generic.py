@@ -2,4 +2,4 @@
 
 from llathe.jit.target import Tier
 
-GENERIC = Tier("generic", lanes=4, registers=16, fused=False, multiplies_bytes=False)
+GENERIC = Tier("generic", lanes=4, registers=16)

@@ -5,11 +5,11 @@ order. Quantization never looks beyond one block of one token, so a token's numb
 in any batch.
 """
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 
 from llathe.jit import (
-    Index,
     Pointer,
     Type,
     Value,
@@ -19,50 +19,56 @@ from llathe.jit import (
     maximum,
     nearest,
     select,
-    tier,
+    to_bfloat,
     u8,
-    u32,
+    u16,
 )
+
+SLACK_BYTES = 2**14
+"""Readable memory that must follow: a tile register loads 16 tokens, however few are left."""
 
 
 @dataclass(frozen=True)
 class Activations:
-    """A block is `size` floats; or `size` integer codes, their f32 scale, and their sums."""
+    """A block is `size` f32, or BF16 as u16; or `size` codes, their f32 scale, and their sums."""
 
     size: int
     type: Type = f32
     largest_code: int = 0
     parts: int = 1
-    """With several parts, each has its sum of codes as an i16."""
+    sum_type: Type = f32
+    """Each part has the sum of its codes."""
     sum_factor: int = 1
-    """With one part, the sum is the f32 `sum_factor * scale * sum(codes)`."""
+    """With one part, the sum comes multiplied by this and, if it is an f32, by the scale."""
+    alignment: int = 1
+
+    @property
+    def quantized(self) -> bool:
+        return self.type.kind == "i"
+
+    @property
+    def name(self) -> str:
+        return f"int{self.type.bits}" if self.quantized else {f32: "f32", u16: "bf16"}[self.type]
 
     @property
     def bytes(self) -> int:
-        trailer = 0 if self.type == f32 else 4 + max(4, 2 * self.parts)
-        return self.size * self.type.bytes + trailer
-
-    def codes(self, block: Pointer, step: Index) -> Value:
-        """The block's `step`th four bytes, in every lane."""
-        return block.view(u32)[step].load().broadcast(tier().lanes).view(self.type)
+        trailer = 4 + self.parts * self.sum_type.bytes if self.quantized else 0
+        return math.ceil((self.size * self.type.bytes + trailer) / self.alignment) * self.alignment
 
     def scale(self, block: Pointer) -> Value:
         return self._trailer(block).load()
 
-    def sum(self, block: Pointer) -> Value:
-        return self._trailer(block)[1].load()
-
-    def part_sums(self, block: Pointer, pair: Index) -> Value:
-        """The sums of two neighbouring parts, in every lane."""
-        return self._trailer(block).view(u32)[1 + pair].load().broadcast(tier().lanes).view(i16)
+    def sums(self, block: Pointer) -> Pointer:
+        return self._trailer(block)[1].view(self.sum_type)
 
     def encode(self, source: Pointer, block: Pointer) -> None:
         """Write `size` floats from `source` as a block."""
         run = min(32, self.size // self.parts)
         values = [source[offset].load(run) for offset in range(0, self.size, run)]
-        if self.type == f32:
+        if not self.quantized:
             for index, value in enumerate(values):
-                block.view(f32, run)[index].store(value)
+                stored = value if self.type == f32 else to_bfloat(value)
+                block.view(self.type, run)[index].store(stored)
             return
         # Compared as integers, NaN is the largest: it reaches the scale and then the logits.
         peak = reduce(maximum, (abs(value).view(i32) for value in values)).max().view(f32)
@@ -71,14 +77,14 @@ class Activations:
         codes = [nearest(value * inverse) for value in values]
         for index, run_codes in enumerate(codes):
             block.view(self.type, run)[index].store(self._in_order(run_codes.to(self.type)))
-        trailer = self._trailer(block)
-        trailer.store(scale)
+        self._trailer(block).store(scale)
         if self.parts == 1:
             total = reduce(Value.__add__, codes).sum()
-            trailer[1].store(total.to(f32) * (scale * self.sum_factor))
+            factor = scale * self.sum_factor if self.sum_type == f32 else self.sum_factor
+            self.sums(block).store(total.to(self.sum_type) * factor)
         else:
             for part, part_codes in enumerate(codes):
-                trailer[1].view(i16)[part].store(part_codes.sum().to(i16))
+                self.sums(block)[part].store(part_codes.sum().to(self.sum_type))
 
     def _in_order(self, codes: Value) -> Value:
         """Weights widen to 16 bits as a word's even bytes and then its odd ones: match that."""

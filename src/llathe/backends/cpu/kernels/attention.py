@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from llathe.backends.cpu.kernels.arithmetic import outer_product
+from llathe.backends.cpu.kernels.arithmetic.base import broadcasts
+from llathe.backends.cpu.kernels.arithmetic.floats import outer_product
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE, STRIP, HeadPage
 from llathe.backends.cpu.kernels.rows import stride_of
 from llathe.jit import (
@@ -48,8 +49,8 @@ from llathe.jit import (
 )
 
 UNROLL = 4
-STREAMS = 2
-"""A page's keys and values are fetched side by side: two streams draw more than one."""
+STREAMS = 4
+"""A page is fetched in quarters, side by side: several streams draw more than one."""
 TILE_ROWS = 6
 TASK_ROWS = 48
 """Queries that use a page while it is in the cache."""
@@ -209,8 +210,9 @@ def attend(
         own = queries.view(f32, rows, heads.group, heads.size)[head, task.first_token]
         table = page_tables.view(i64)[task.page_table]
 
-        for row in loop(count):
-            _reset(heads, results[row])
+        with when((split_pages == 0) | (start >= stop)):
+            for row in loop(count):
+                _reset(heads, results[row])
         for index in loop(start, stop):
             page, upcoming = (
                 cache.view(u8, page_bytes)[table[i].load(), head * heads.page.bytes]
@@ -220,10 +222,12 @@ def attend(
                 heads, page, upcoming, count, task.position - index * PAGE_SIZE, window
             )
             for row, size in tiles(count, range(1, TILE_ROWS + 1)):
+                # A page by itself has nothing to be merged with yet.
+                target = Pointer.either(split, results[row].view(f32, heads.partial_size), fresh)
                 segment.multiply_keys(row, size, own, scores)
-                segment.weigh(row, size, scores, fresh)
-                segment.multiply_values(row, size, scores, fresh)
-                for member in loop(size):
+                segment.weigh(row, size, scores, target)
+                segment.multiply_values(row, size, scores, target)
+                for member in loop(select(split, 0, size)):
                     _merge(heads, results[row + member], fresh[member])
         with when(split_pages == 0):
             for row in loop(count):
@@ -284,9 +288,10 @@ class _Segment:
             total = _zeros(len(offsets), rows)
             for first, count in spans(self.heads.size, UNROLL):
                 self._prefetch(count * _tile_width(rows))
-                for column in (first + i for i in range(count)):
-                    keys = [partial(page.keys, self.page, slot, i, column) for i in offsets]
-                    outer_product(total, keys, [own[r, column] for r in range(rows)])
+                inputs = [broadcasts(own[r, first], count) for r in range(rows)]
+                for step in range(count):
+                    keys = [partial(page.keys, self.page, slot, i, first + step) for i in offsets]
+                    outer_product(total, keys, [partial(x, step) for x in inputs])
             for v, offset in enumerate(offsets):
                 for r in range(rows):
                     scores[r, slot + offset].store(total[v, r])
@@ -323,9 +328,11 @@ class _Segment:
             total = _zeros(len(offsets), rows)
             for begin, count in _runs(start, stop):
                 self._prefetch(count * width)
-                for slot in (begin + i for i in range(count)):
+                inputs = [broadcasts(weights[r, begin], count) for r in range(rows)]
+                for step in range(count):
+                    slot = begin + step
                     values = [partial(page.values, self.page, slot, first, i) for i in offsets]
-                    outer_product(total, values, [weights[r, slot] for r in range(rows)])
+                    outer_product(total, values, [partial(x, step) for x in inputs])
             for v, offset in enumerate(offsets):
                 for r in range(rows):
                     fresh[r, first + offset].store(total[v, r])
@@ -354,8 +361,9 @@ def _runs(start: Value, stop: Value) -> Iterator[tuple[Value, int]]:
 
 
 def _tile_width(rows: int) -> int:
-    """Twelve sums at most, and enough of them to hide a multiply-add's latency."""
-    return min(STRIP, tier().lanes * (4 if rows <= 3 else 2))
+    """Four vectors, to hide a multiply-add's latency, if their sums fit the registers; else two."""
+    roomy = rows * (4 + tier().by_lane) <= tier().registers - 4
+    return min(STRIP, tier().lanes * (4 if roomy else 2))
 
 
 def _zeros(vectors: int, rows: int) -> Registers:

@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import count
+from typing import Any
 
-from llathe.backends.cpu.kernels.arithmetic import Unpacked, Vectors
+from llathe.backends.cpu.kernels.arithmetic.base import Unpacked, Vectors
 from llathe.backends.cpu.kernels.layouts import GROUPS
-from llathe.jit import CACHE_LINE, Index, Pointer, Type, Value, Variable, Work, tier, u8
+from llathe.jit import CACHE_LINE, Index, Pointer, Type, Value, Variable, Work, loop, tier, u8
 
 
 def _before_each_step(groups: list[Unpacked], action: Callable[[int], None]) -> list[Unpacked]:
@@ -37,7 +38,7 @@ def prefetching(groups: list[Unpacked], upcoming: Pointer, size: int) -> list[Un
 
 
 class PacedPrefetch:
-    """Fetches the slice at `upcoming` in the time that `tiles`, two or more, spend on this one."""
+    """Fetches the slice at `upcoming` in the time that `tiles` spend on this one."""
 
     def __init__(self, upcoming: Pointer, block_bytes: int, tiles: Value) -> None:
         self._address, self._block_bytes, self._tiles = (
@@ -48,7 +49,7 @@ class PacedPrefetch:
 
     def __call__(self, groups: list[Unpacked]) -> list[Unpacked]:
         steps = groups[0].weights.length
-        # As seldom as still reaches every line. No rolled loop has fewer than four steps a turn.
+        # As seldom as lets two tiles reach every line. No rolled loop has under four steps a turn.
         steps_a_line = 2 * steps * CACHE_LINE // self._block_bytes
         period = 4 if steps_a_line >= 4 else 2 if steps_a_line >= 2 else 1
         fetches = self._tiles * (steps // period)
@@ -61,12 +62,19 @@ class PacedPrefetch:
 
         return _before_each_step(groups, fetch)
 
+    def all_at_once(self) -> None:
+        """One tile's share of one block, for a tile unit, whose steps are too few to pace by."""
+        share = (self._block_bytes + self._tiles - 1) // self._tiles
+        for offset in loop(0, share, CACHE_LINE):
+            Pointer.at(self._address.value)[offset].prefetch()
+        self._address.value += share
+
 
 class Strip:
     """Room for `blocks` blocks of a panel, each unpacked like `sample`: [block, vector, group]."""
 
     def __init__(self, work: Work, blocks: int, sample: Unpacked) -> None:
-        self._lengths = [vectors.length for vectors in sample if vectors]
+        self._lengths = [vectors.length if vectors else 0 for vectors in sample]
         self._types: dict[int, Type] = {}
         self._memory = work.scratch(u8, blocks, sum(self._lengths), GROUPS, 4 * tier().lanes)
 
@@ -83,16 +91,26 @@ class Strip:
 
         return self._groups(cache(read))
 
+    def fill(self, block: Value, groups: list[Unpacked]) -> None:
+        for group in self.record(block, groups):
+            for vectors in filter(None, group):
+                for index in range(vectors.length):
+                    vectors.at(index)
+
     def replay(self, block: Value) -> list[Unpacked]:
         return self._groups(lambda *where: self._place(block, *where).load())
 
+    def weights(self, block: Value, index: Index) -> Pointer:
+        """[?, group, bytes], from the `index`th vector on."""
+        return self._memory[block, index]
+
     def _groups(self, read: Callable[..., Value]) -> list[Unpacked]:
-        return [
-            Unpacked(
-                *(Vectors(n, partial(read, group, field)) for field, n in enumerate(self._lengths))
-            )
-            for group in range(GROUPS)
-        ]
+        def vectors(group: int, field: int) -> Any:
+            length = self._lengths[field]
+            return Vectors(length, partial(read, group, field)) if length else None
+
+        fields = range(len(self._lengths))
+        return [Unpacked(*(vectors(group, field) for field in fields)) for group in range(GROUPS)]
 
     def _place(self, block: Value, group: int, field: int, index: Index) -> Pointer:
         place = self._memory[block, sum(self._lengths[:field]) + index, group]

@@ -3,17 +3,18 @@
 Panels are taken in pairs from two places: gate and up, or the two halves of a matrix. A core
 draws a quarter more from two streams than from one. An item is a pair and a chunk of tokens.
 
-A few tokens make one tile, which unpacks weights as they stream by. With more, the first tile
-leaves what it unpacked of a slice in the L1 cache, and the other tiles run over that copy.
+A few tokens make one tile, which unpacks weights as they stream by. With more, a slice of a
+panel is unpacked once into the L1 cache, and all tokens run over that copy: see `turns`.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from llathe.backends.cpu.kernels.arithmetic import Arithmetic, Block, Unpacked
-from llathe.backends.cpu.kernels.feeding import PacedPrefetch, Strip, prefetching
+from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, Unpacked
+from llathe.backends.cpu.kernels.feeding import prefetching
 from llathe.backends.cpu.kernels.layouts import GROUPS, panel_rows
+from llathe.backends.cpu.kernels.operands import Operands
 from llathe.backends.cpu.kernels.rows import activate
+from llathe.backends.cpu.kernels.turns import Turn, turn_taker
 from llathe.jit import (
     Index,
     Pointer,
@@ -28,14 +29,13 @@ from llathe.jit import (
     minimum,
     repeat,
     select,
-    tier,
-    tiles,
     u8,
     when,
 )
 
 SLICE_COLUMNS = 256
-"""A panel's slice, unpacked even to f32, fills half of a 32 KiB L1 cache."""
+SLICE_BYTES = 2**14
+"""A panel's slice, unpacked, fills at most half of a 32 KiB L1 cache."""
 CHUNK_TOKENS = 192
 """A slice of this many tokens' activations, and their totals, stay in a 512 KiB L2 cache."""
 RUN_PAIRS = 4
@@ -44,23 +44,11 @@ PREFETCH_BYTES = 1024
 """For each of two streams: memory's latency times what a core can draw is about 2 KiB."""
 
 
-def widest_tile(tier: Tier) -> int:
-    """The most tokens whose sums leave registers for the weights, an activation and a product."""
-    return (tier.registers - GROUPS - 2) // GROUPS
-
-
-def single_tile(tier: Tier, arithmetic: Arithmetic) -> int:
-    """The most tokens that go as one tile. Unpacking long blocks takes registers of its own."""
-    return widest_tile(tier) if arithmetic.layout.size <= 32 else _lead_tile(tier)
-
-
-def _lead_tile(tier: Tier) -> int:
-    return widest_tile(tier) // 2 + 1
-
-
-def slice_blocks(blocks: int, block_size: int) -> int:
-    """How many of a row's blocks make a slice."""
-    return max(count for count in range(1, SLICE_COLUMNS // block_size + 1) if blocks % count == 0)
+def slice_blocks(tier: Tier, arithmetic: Arithmetic, blocks: int) -> int:
+    """How many of a row's `blocks` make a slice."""
+    column_bytes = GROUPS * tier.lanes * arithmetic.activations.type.bytes
+    most = min(SLICE_COLUMNS, SLICE_BYTES // column_bytes) // arithmetic.layout.size
+    return max(count for count in range(1, max(most, 1) + 1) if blocks % count == 0)
 
 
 @kernel
@@ -86,7 +74,7 @@ def matmul(
 ) -> None:
     """`tokens` is `rows` if those fit one tile, else None. `bias` and `residual` may be null."""
     activations = activations.view(u8, rows, blocks, arithmetic.activations.bytes)
-    operands = _Operands(arithmetic, blocks, slices, pairs, (first, second), activations)
+    operands = Operands(arithmetic, blocks, slices, pairs, (first, second), activations)
     height = panel_rows()
 
     def finish(token: Value, pair: Value, totals: Pointer) -> None:
@@ -115,55 +103,7 @@ def matmul(
 _Finish = Callable[[Value, Value, Pointer], None]
 
 
-@dataclass(frozen=True)
-class _Operands:
-    arithmetic: Arithmetic
-    blocks: int
-    """In a slice."""
-    slices: Value
-    pairs: Value
-    streams: tuple[Pointer, Pointer]
-    activations: Pointer
-
-    @property
-    def block_bytes(self) -> int:
-        return int(self.arithmetic.layout.bytes * panel_rows())
-
-    def weights(self, side: Index, pair: Index, piece: Index) -> Pointer:
-        """One slice of a panel: [blocks, bytes]."""
-        stream = Pointer.either(side == 0, *self.streams)
-        return stream.view(u8, self.slices, self.blocks, self.block_bytes)[pair, piece]
-
-    def unpack(self, panel_block: Pointer) -> list[Unpacked]:
-        layout = self.arithmetic.layout
-        return [self.arithmetic.unpack(layout(panel_block, group)) for group in range(GROUPS)]
-
-    def tile(
-        self,
-        totals: Sequence[Pointer],
-        piece: Value,
-        first: Index,
-        tokens: int,
-        groups: Callable[[Value], list[Unpacked]],
-        *,
-        rolled: bool,
-    ) -> None:
-        """Add one slice to each panel's `totals` [tokens, panel rows]. `groups` reads a block."""
-        places = {
-            (panel * GROUPS + group, token): total.view(f32, GROUPS, tier().lanes)[token, group]
-            for panel, total in enumerate(totals)
-            for group in range(GROUPS)
-            for token in range(tokens)
-        }
-        inputs = self.activations[piece, first].view(u8, *self.activations.shape[1:])
-        blocks = (
-            Block(groups(block), [inputs[token, block] for token in range(tokens)])
-            for block in loop(self.blocks)
-        )
-        self.arithmetic.accumulate(places, blocks, rolled)
-
-
-def _few_tokens(work: Work, operands: _Operands, finish: _Finish, tokens: int) -> None:
+def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int) -> None:
     totals = work.scratch(f32, 2, tokens, panel_rows())
 
     def streaming(panel_block: Pointer, upcoming: Pointer) -> list[Unpacked]:
@@ -190,7 +130,7 @@ def _few_tokens(work: Work, operands: _Operands, finish: _Finish, tokens: int) -
     for pair in work.items():
         _clear(totals, 2 * tokens)
         for piece in loop(operands.slices):
-            if 3 * tokens <= widest_tile(tier()):
+            if tokens <= 2:
                 together(pair, piece)
             else:
                 for side in loop(2):
@@ -200,67 +140,38 @@ def _few_tokens(work: Work, operands: _Operands, finish: _Finish, tokens: int) -
 
 
 def _many_tokens(
-    work: Work, operands: _Operands, finish: _Finish, rows: Value, chunks: Value
+    work: Work, operands: Operands, finish: _Finish, rows: Value, chunks: Value
 ) -> None:
-    memory = work.scratch(f32, 2 * RUN_PAIRS, CHUNK_TOKENS, panel_rows())
-    strip, item = (
-        Strip(work, operands.blocks, operands.unpack(operands.streams[0])[0]),
+    memory, item = (
+        work.scratch(f32, 2 * RUN_PAIRS, CHUNK_TOKENS, panel_rows()),
         Variable(work.start),
     )
-    with repeat() as go_on_while:
+    with turn_taker(work, operands) as take, repeat() as go_on_while:
         go_on_while(item.value < work.stop)
         chunk, pair = item.value // operands.pairs, item.value % operands.pairs
         # Chunks differ by one token at most, so none is too short for the tiles.
         start = chunk * rows // chunks
         count = (chunk + 1) * rows // chunks - start
         run = minimum(RUN_PAIRS, minimum(work.stop - item.value, operands.pairs - pair))
-        totals = memory.view(f32, count, panel_rows())
-        _clear(totals, 2 * run * count)
-        _multiply_run(operands, strip, totals, pair, run, start, count)
+        room = (count + operands.arithmetic.token_unit - 1) & -operands.arithmetic.token_unit
+        totals = memory.view(f32, room, panel_rows())
+        _clear(totals, 2 * run * room)
+        for turn in loop(operands.slices * 2 * run):
+            weights, upcoming = (_weights(operands, pair, run, turn + ahead) for ahead in range(2))
+            piece, panel = turn // (2 * run), turn % (2 * run)
+            take(Turn(weights, upcoming, piece, start, count, totals[panel]))
         for token in loop(count):
             for index in loop(run):
-                own = totals[2 * index, token].view(f32, count * panel_rows())
+                own = totals[2 * index, token].view(f32, room * panel_rows())
                 finish(start + token, pair + index, own)
         item.value += run
 
 
-def _multiply_run(
-    operands: _Operands,
-    strip: Strip,
-    totals: Pointer,
-    first_pair: Value,
-    run: Value,
-    start: Value,
-    count: Value,
-) -> None:
-    """`count` tokens from `start` on, times `run` pairs of panels, a slice at a time."""
-    widest, lead = widest_tile(tier()), _lead_tile(tier())
-    sizes = range(single_tile(tier(), operands.arithmetic) + 1 - lead, widest + 1)
-    tile_count = 1 + (count - lead + widest - 1) // widest
-
-    def weights(turn: Value) -> Pointer:
-        """Turns go through the panels, then the slices, then on into the next run."""
-        panel, piece = turn % (2 * run), turn // (2 * run)
-        pair = first_pair + select(piece == operands.slices, run, 0) + panel // 2
-        return operands.weights(panel % 2, pair, piece % operands.slices)
-
-    def take_turn(turn: Value) -> None:
-        packed, own, piece = weights(turn), totals[turn % (2 * run)], turn // (2 * run)
-        fetching = PacedPrefetch(weights(turn + 1), operands.block_bytes, tile_count)
-
-        def unpacking(block: Value) -> list[Unpacked]:
-            return fetching(strip.record(block, operands.unpack(packed[block])))
-
-        def reusing(block: Value) -> list[Unpacked]:
-            return fetching(strip.replay(block))
-
-        operands.tile([own], piece, start, lead, unpacking, rolled=False)
-        for offset, size in tiles(count - lead, sizes):
-            token = lead + offset
-            operands.tile([own[token]], piece, start + token, size, reusing, rolled=True)
-
-    for turn in loop(operands.slices * 2 * run):
-        take_turn(turn)
+def _weights(operands: Operands, first_pair: Value, run: Value, turn: Value) -> Pointer:
+    """Turns go through the panels of `run` pairs, then the slices, then on into the next run."""
+    panel, piece = turn % (2 * run), turn // (2 * run)
+    pair = first_pair + select(piece == operands.slices, run, 0) + panel // 2
+    return operands.weights(panel % 2, pair, piece % operands.slices)
 
 
 def _clear(totals: Pointer, count: Index) -> None:

@@ -2,8 +2,9 @@
 
 from functools import cache
 
-from llathe.backends.cpu.kernels.arithmetic import Floats
+from llathe.backends.cpu.kernels.arithmetic.floats import Floats
 from llathe.backends.cpu.kernels.layouts import Layout, panel_rows
+from llathe.backends.cpu.kernels.rows import stride_of
 from llathe.jit import Pointer, Value, Work, f32, i64, kernel, loop, tier, u8, u16, u32
 
 
@@ -49,6 +50,6 @@ def embed(
             weights = Floats(layout).unpack(layout(source, row % height // lanes)).weights
             for column in range(layout.size):
                 columns[column].store(weights.at(column))
-            target = out.view(f32, blocks, layout.size)[token, block]
+            target = out.view(f32, stride_of(blocks * layout.size))[token, block * layout.size]
             for index in loop(layout.size):
                 target[index].store(columns[index, row % lanes].load() * scale)

@@ -25,11 +25,13 @@ from llathe.jit import (
 
 WIDE = 32
 """Floats a turn of a loop: several registers, so that a sum is not one chain of latencies."""
+ROW_UNIT = 64
+"""A pair of the widest tier's panels."""
 
 
 def stride_of(width: int) -> int:
     """Floats from a row to the next. Matmuls write whole panels, so rows end in unused padding."""
-    return math.ceil(width / WIDE) * WIDE
+    return math.ceil(width / ROW_UNIT) * ROW_UNIT
 
 
 def activate(activation: str | None, x: Value) -> Value:

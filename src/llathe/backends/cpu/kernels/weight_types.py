@@ -9,7 +9,7 @@ from llathe.backends.cpu.kernels.layouts import (
     bits,
     field,
 )
-from llathe.jit import Value, f32, i32, look_up, u8, u32
+from llathe.jit import Value, bfloat_pair, f32, i32, look_up, u8, u32
 
 
 class F32(FloatLayout):
@@ -30,8 +30,7 @@ class BF16(FloatLayout):
     bytes = 64
 
     def weight(self, index: int) -> Value:
-        pair = self.word(index // 2 * 4)
-        return (pair & 0xFFFF0000 if index % 2 else pair << 16).view(f32)
+        return bfloat_pair(self.word(index // 2 * 4))[index % 2]
 
 
 class Q40(QuantizedLayout):

@@ -1,0 +1,119 @@
+"""Estimates of each tier's inner loops by llvm-mca, for processors that are not at hand.
+
+The peak is llvm-mca's figure for a loop of nothing but the tier's multiply, on the same core. It
+assumes that every load hits the L1 cache. It has no useful model of AMX's tiles, so those are left
+out. A spill is an instruction that moves a vector to or from the stack.
+"""
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from llathe.backends.cpu.kernels import limits
+from llathe.backends.cpu.kernels.arithmetic.floats import UNROLL, Floats
+from llathe.backends.cpu.kernels.layouts import GROUPS
+from llathe.jit import find_tier
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+from support.assembly import inner_loops, loops, matmul_kernel, other_kernels
+
+CORES = {
+    "avx2": "znver3",
+    "avx-vnni": "alderlake",
+    "avx512-bw": "skylake-avx512",
+    "avx512-vnni": "icelake-server",
+    "avx512": "znver4",
+    "neon": "cortex-a72",
+    "neon-dotprod": "neoverse-n1",
+    "neon-i8mm": "neoverse-v2",
+}
+MULTIPLIES = {
+    "Floats": ("vfmadd|fmla", 1),
+    "BfloatPairs": ("vdpbf16ps", 2),
+    "BytePairs": ("vpmaddubsw", 4),
+    "ShortPairs": ("vpmaddwd", 2),
+    "Quads": ("vpdpbusd", 4),
+    "ByteProducts": (r"sm(ul|la)l2?\s+v\d+\.8h", 2),
+    "SignedQuads": ("sdot", 4),
+    "Octets": ("smmla", 8),
+}
+"""Each arithmetic's instruction, and its products for each 32-bit lane."""
+
+
+class Core:
+    def __init__(self, program, tier, name):
+        self.tier, self.name = tier, name
+        self.triple = f"{tier.architecture}-unknown-linux-gnu"
+        self.command = [program, f"-mtriple={self.triple}", f"-mcpu={name}", "-iterations=30"]
+
+    def cycles(self, lines):
+        straight = (re.sub(r"\.LBB\w+", ".", line) for line in lines)
+        report = subprocess.check_output(self.command, input="\n".join(straight), text=True)
+        return int(re.search(r"Total Cycles:\s+(\d+)", report)[1]) / 30
+
+    def peak(self, operands):
+        code = limits.multiply.specialize(self.tier, operands=operands).assembly(self.triple)
+        products = limits.chains(self.tier) * limits.multipliers(self.tier)[operands].products
+        return products * self.tier.lanes / self.cycles(loops(code)[0].lines)
+
+    def report(self, title, lines, products, operands):
+        rate, peak = products / self.cycles(lines), self.peak(operands)
+        spills = sum(
+            bool(re.search(r"[xyz]mm.*\(%rsp|\(%rsp.*[xyz]mm|\sq\d.*\[sp", x)) for x in lines
+        )
+        cells = f"{rate:.1f} | {peak:.0f} {operands} | {rate / peak:.0%} | {spills}"
+        print(f"| {self.tier.name} | {self.name} | {title} | {cells} |", flush=True)
+
+    def matmul(self, type_name, tokens):
+        """One block of the widest tile, or of the only one, its scaling included."""
+        variant = matmul_kernel(self.tier, type_name, tokens)
+        arithmetic, code = variant.constants["arithmetic"], variant.assembly(self.triple)
+        mnemonic, products = MULTIPLIES[type(arithmetic).__name__]
+        size, rows = arithmetic.layout.size, GROUPS * self.tier.lanes
+        inner = inner_loops(code, f"({mnemonic})")
+        if tokens == 1:
+            lines, work = max(inner, key=lambda x: len(x.lines)).lines, 2 * rows * size
+        else:
+            turns = size // (UNROLL * products) if isinstance(arithmetic, Floats) else 1
+            turns *= getattr(arithmetic.layout, "parts", 1)
+            work = arithmetic.widest_tile(self.tier) * rows * size
+            wanted = work // turns // (products * self.tier.lanes)
+            # The lead tile may have as many multiplies, but it also unpacks.
+            loop = next(x for x in inner if x.count(f"({mnemonic})") == wanted)
+            outer = next(x for x in loops(code) if x.holds(loop)) if turns > 1 else loop
+            at = loop.start - outer.start
+            lines = outer.lines[:at] + loop.lines * (turns - 1) + outer.lines[at:]
+        title = f"{type_name} {'decoding' if tokens == 1 else 'prompt'}"
+        self.report(title, lines, work, arithmetic.activations.name)
+
+    def attention(self):
+        mnemonic = f"({MULTIPLIES['Floats'][0]})"
+        code = other_kernels(self.tier)["attend"].assembly(self.triple)
+        converting = inner_loops(code, "(vcvtph2ps|fcvtl)")
+        loop = max(converting, key=lambda loop: loop.count(mnemonic))
+        self.report("attention", loop.lines, loop.count(mnemonic) * self.tier.lanes, "f32")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tiers", nargs="*", default=CORES, metavar="TIER[=CORE]")
+    parser.add_argument(
+        "--types", nargs="+", default=["F16", "BF16", "Q4_0", "Q8_0", "Q4_K", "Q6_K"]
+    )
+    parser.add_argument("--tokens", type=int, nargs="+", choices=(1, 64), default=(64, 1))
+    parser.add_argument("--mca", default=shutil.which("llvm-mca-22") or "llvm-mca")
+    args = parser.parse_args()
+    print("| tier | core | loop | MACs a cycle | peak | share | spills |\n" + "|---" * 7 + "|")
+    for name, _, chosen in (word.partition("=") for word in args.tiers):
+        core = Core(args.mca, find_tier(name), chosen or CORES[name])
+        for tokens in args.tokens:
+            for type_name in args.types:
+                core.matmul(type_name, tokens)
+        core.attention()
+
+
+if __name__ == "__main__":
+    main()

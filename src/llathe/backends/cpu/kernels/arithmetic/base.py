@@ -1,0 +1,109 @@
+"""What every arithmetic offers a matmul, and how their operands are handed over."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
+
+from llathe.backends.cpu.kernels.activations import Activations
+from llathe.backends.cpu.kernels.layouts import GROUPS
+from llathe.jit import Index, Pointer, Tier, Value, i16, i32, loop, tier, u8
+
+WIDEST_TILE = 8
+"""Sixteen sums hide any multiplier's latency. More would only add kernels to compile."""
+LEAD_TILE = 4
+"""The most tokens that leave registers for unpacking long blocks."""
+
+
+class Vectors(NamedTuple):
+    """A sequence of vectors that are loaded or computed only where they are used."""
+
+    length: int
+    at: Callable[[Any], Value]
+
+
+class Unpacked(NamedTuple):
+    """A block of weights as a tile consumes it, straight from its layout or from a copy."""
+
+    weights: Vectors
+    """What is multiplied with each four bytes of activations."""
+    scales: Vectors | None = None
+    part_scales: Vectors | None = None
+    part_minima: Vectors | None = None
+
+
+class Block(NamedTuple):
+    """The same columns of some groups of rows, and of some tokens' activations."""
+
+    groups: Sequence[Unpacked]
+    tokens: Sequence[Pointer]
+
+
+Totals = Mapping[tuple[int, int], Pointer]
+"""Where the f32 vector of each (group, token) is kept."""
+
+
+@dataclass(frozen=True)
+class Arithmetic(ABC):
+    layout: type[Any]
+    token_unit: ClassVar[int] = 1
+    """Totals are written for a multiple of this many tokens."""
+
+    @property
+    @abstractmethod
+    def activations(self) -> Activations: ...
+
+    @abstractmethod
+    def unpack(self, block: Any) -> Unpacked: ...
+
+    @abstractmethod
+    def accumulate(self, totals: Totals, blocks: Iterable[Block], rolled: bool) -> None:
+        """totals[group, token] += the dot products of each of `blocks`, a run-time loop.
+
+        `rolled` says that the weights take run-time indices, which allows loops and so less code.
+        """
+
+    def for_single_tile(self, tokens: int) -> "Arithmetic":
+        """An arithmetic with the same activations and the same results, if that is faster."""
+        return self
+
+    def cell_registers(self, tier: Tier) -> int:
+        """What the sums of one group and one token take."""
+        return 1
+
+    def widest_tile(self, tier: Tier) -> int:
+        """The most tokens that leave registers for the weights, an activation and a product."""
+        for_each_token = GROUPS * self.cell_registers(tier) + tier.by_lane
+        return min(WIDEST_TILE, (tier.registers - GROUPS - 2) // for_each_token)
+
+    def single_tile(self, tier: Tier) -> int:
+        """The most tokens that go as one tile, which unpacks weights as they stream by."""
+        return self.widest_tile(tier) if self.layout.size <= 32 else LEAD_TILE
+
+
+def broadcasts(words: Pointer, count: int) -> Callable[[int], Value]:
+    """words[i] in every lane, for i < count. If multiplies go by lane, neighbours share a load."""
+    lanes = tier().lanes
+    run = lanes if tier().by_lane and count % lanes == 0 else 1
+    load = cache(lambda first: words[first].load(run))
+    return lambda index: load(index - index % run).shuffle([index % run] * lanes)
+
+
+def bytes_of(read: Callable[[int], Value]) -> Callable[..., Value]:
+    """Given words of four bytes, pick one byte as each lane's i32, or two as its two i16."""
+    words = cache(read)
+
+    def pick(*indices: int) -> Value:
+        word, type = words(indices[0] // 4 * 4), (i32, i16)[len(indices) - 1]
+        signed, gap = word.type.kind == "i", [None] * (type.bytes - 1)
+        places = (4 * lane + index % 4 for lane in range(word.type.lanes) for index in indices)
+        # A signed byte goes to the top, and an arithmetic shift brings it down with its sign.
+        picks = (pick for place in places for pick in ([*gap, place] if signed else [place, *gap]))
+        return word.view(u8).shuffle(picks).view(type) >> (type.bits - 8 if signed else 0)
+
+    return pick
+
+
+def steps_of(stop: int, step: int, rolled: bool) -> Iterable[Index]:
+    return loop(0, stop, step) if rolled and stop > step else range(0, stop, step)

@@ -1,0 +1,102 @@
+"""Sums in f32, which stay in registers from block to block."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import product
+
+from llathe.backends.cpu.kernels.activations import Activations
+from llathe.backends.cpu.kernels.arithmetic.base import (
+    Arithmetic,
+    Block,
+    Totals,
+    Unpacked,
+    Vectors,
+    broadcasts,
+    bytes_of,
+    steps_of,
+)
+from llathe.backends.cpu.kernels.layouts import FloatLayout, Layout, QuantizedLayout
+from llathe.jit import Registers, Value, add_bfloat_pairs, f32, multiply_add, pin, tier, u16
+
+UNROLL = 8
+
+
+def _add_product(total: Value, a: Value, b: Value) -> Value:
+    return multiply_add(a, b, total)
+
+
+def outer_product(
+    total: Registers,
+    vectors: Sequence[Callable[[], Value]],
+    scalars: Sequence[Callable[[], Value]],
+    add: Callable[[Value, Value, Value], Value] = _add_product,
+) -> None:
+    """total[v, s] += vectors[v] * scalars[s], holding the shorter side in registers."""
+    left, right = [cache(vector) for vector in vectors], [cache(scalar) for scalar in scalars]
+    cells = list(product(range(len(left)), range(len(right))))
+    # Scalars that are lanes of a register stay there for several calls in any case.
+    by_vector = len(left) > len(right) or tier().by_lane
+    for v, s in cells if by_vector else sorted(cells, key=lambda cell: cell[1]):
+        total[v, s] = pin(add(total[v, s], left[v](), right[s]()))
+
+
+@dataclass(frozen=True)
+class Floats(Arithmetic):
+    """Weights become f32 in registers, and activations stay as they are."""
+
+    add = staticmethod(_add_product)
+
+    @property
+    def activations(self) -> Activations:
+        return Activations(self.layout.size)
+
+    def unpack(self, block: Layout) -> Unpacked:
+        if isinstance(block, FloatLayout):
+            return Unpacked(Vectors(block.size, block.weight))
+        assert isinstance(block, QuantizedLayout)
+        codes = bytes_of(block.codes)
+
+        @cache
+        def line(part: int) -> tuple[Value, Value]:
+            """weight = code * slope + offset."""
+
+            def factor(read: Callable[[int], Value]) -> Value | int:
+                return bytes_of(read)(part).to(f32) if block.parts > 1 else 1
+
+            slope = block.scale() * factor(block.part_scales)
+            if block.zero is not None:
+                return slope, slope * -block.zero
+            return slope, -block.minimum() * factor(block.part_minima)
+
+        def weight(index: int) -> Value:
+            return multiply_add(codes(index).to(f32), *line(index * block.parts // block.size))
+
+        return Unpacked(Vectors(block.size, weight))
+
+    def accumulate(self, totals: Totals, blocks: Iterable[Block], rolled: bool) -> None:
+        total = Registers()
+        for cell, place in totals.items():
+            total[cell] = place.load(tier().lanes)
+        for groups, tokens in blocks:
+            for first in steps_of(groups[0].weights.length, UNROLL, rolled):
+                inputs = [broadcasts(token.view(f32)[first], UNROLL) for token in tokens]
+                for step in range(UNROLL):
+                    weights = [partial(group.weights.at, first + step) for group in groups]
+                    outer_product(total, weights, [partial(x, step) for x in inputs], self.add)
+        for cell, place in totals.items():
+            place.store(total[cell])
+
+
+@dataclass(frozen=True)
+class BfloatPairs(Floats):
+    """BF16 weights as they are, times activations that are rounded to BF16."""
+
+    add = staticmethod(add_bfloat_pairs)
+
+    @property
+    def activations(self) -> Activations:
+        return Activations(self.layout.size, u16)
+
+    def unpack(self, block: Layout) -> Unpacked:
+        return Unpacked(Vectors(block.size // 2, lambda step: block.word(4 * step)))

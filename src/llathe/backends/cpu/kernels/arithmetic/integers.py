@@ -1,0 +1,193 @@
+"""Codes times quantized activations: exact sums in integers, and floats touched once a block."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import product
+from typing import ClassVar
+
+from llathe.backends.cpu.kernels.activations import Activations
+from llathe.backends.cpu.kernels.arithmetic.base import (
+    Arithmetic,
+    Block,
+    Totals,
+    Unpacked,
+    Vectors,
+    broadcasts,
+    bytes_of,
+    steps_of,
+)
+from llathe.backends.cpu.kernels.layouts import QuantizedLayout
+from llathe.jit import (
+    Pointer,
+    Registers,
+    Tier,
+    Type,
+    Value,
+    constant,
+    dot_pairs,
+    f32,
+    i8,
+    i16,
+    i32,
+    multiply_add,
+    pin,
+    tier,
+    u32,
+)
+
+
+@dataclass(frozen=True)
+class Integers(Arithmetic):
+    """Subclasses say how a tier multiplies. A run is a stretch of steps that share one sum."""
+
+    layout: type[QuantizedLayout]
+    activation_type: ClassVar[Type] = i8
+    factor_copies: ClassVar[int] = 1
+    """`widen` takes a part's scale as one i32 a lane, or as two i16."""
+    part_sum_type: ClassVar[Type] = i16
+    """Minima meet the activations' sums as pairs of i16, or as f32. Either way is exact."""
+
+    @property
+    def offset(self) -> int:
+        """What `operand` adds to each code, to bring it into the instruction's range."""
+        return 0
+
+    @property
+    def zero(self) -> int | None:
+        """The operand that stands for a weight of zero; None for a type with minima."""
+        return None if self.layout.zero is None else self.layout.zero + self.offset
+
+    @property
+    def activations(self) -> Activations:
+        size, parts = self.layout.size, self.layout.parts
+        # A block's sum must fit an i32: 255 * 32767 * 256 does, but not times the scales of parts.
+        if parts > 1:
+            return Activations(size, self.activation_type, 127, parts, self.part_sum_type)
+        largest = 2 ** (self.activation_type.bits - 1) - 1
+        return Activations(size, self.activation_type, largest, sum_factor=-(self.zero or -1))
+
+    @property
+    def longest_run(self) -> int:
+        return self.layout.size
+
+    @abstractmethod
+    def operand(self, codes: Callable[[int], Value], step: int) -> Value: ...
+
+    def begin(self, token: Pointer) -> Value:
+        """A run's sum before its first step."""
+        return constant(i32[tier().lanes], 0)
+
+    @abstractmethod
+    def add(self, run: Value, weights: Value, activations: Value) -> Value: ...
+
+    def widen(self, run: Value, factor: Value | None) -> Value:
+        """A run's sum times its part's scale, as one i32 a row."""
+        return run if factor is None else run * factor
+
+    def cell_registers(self, tier: Tier) -> int:
+        # A block with parts has its own sum beside the part's. Sixteen registers are too few for
+        # both, and there the block's, which is touched less, is left to the stack.
+        return 2 if self.layout.parts > 1 and tier.registers > 16 else 1
+
+    def unpack(self, block: QuantizedLayout) -> Unpacked:
+        steps = block.size * self.activation_type.bytes // 4
+        weights = Vectors(steps, partial(self.operand, cache(block.codes)))
+
+        def scale(index: int) -> Value:
+            if index and self.offset:
+                return multiply_add(block.scale(), -self.offset, -block.minimum())
+            return -block.minimum() if index else block.scale()
+
+        scales = Vectors(2 if self.zero is None else 1, scale)
+        if block.parts == 1:
+            return Unpacked(weights, scales)
+        part_scales = bytes_of(block.part_scales)
+        factors = Vectors(block.parts, lambda part: part_scales(*[part] * self.factor_copies))
+        if self.zero == 0:
+            return Unpacked(weights, scales, factors)
+        # In a block with parts, a zero is a minimum like any other.
+        minima = part_scales if self.zero else bytes_of(block.part_minima)
+        if self.activations.sum_type == f32:
+            words = Vectors(block.parts, lambda part: minima(part).to(f32))
+        else:
+            words = Vectors(block.parts // 2, lambda pair: minima(2 * pair, 2 * pair + 1))
+        return Unpacked(weights, scales, factors, words)
+
+    def accumulate(self, totals: Totals, blocks: Iterable[Block], rolled: bool) -> None:
+        """The registers go to integer sums. Totals, touched once a block, stay in memory."""
+        for groups, tokens in blocks:
+            dots = self.dots(groups, tokens, rolled)
+            for g, group in enumerate(groups):
+                add = self.block_adder(group)
+                for t, token in enumerate(tokens):
+                    add(totals[g, t], dots[g, t], token)
+
+    def dots(
+        self, groups: Sequence[Unpacked], tokens: Sequence[Pointer], rolled: bool
+    ) -> Registers:
+        """The sum of part_scale * operand * activation over the block, exactly, in i32."""
+        cells = list(product(range(len(groups)), range(len(tokens))))
+        steps = groups[0].weights.length // self.layout.parts
+        run = min(steps, self.longest_run)
+        dots = Registers()
+        for cell in cells:
+            dots[cell] = constant(i32[tier().lanes], 0)
+        for part in steps_of(self.layout.parts, 1, rolled):
+            inputs = [broadcasts(token.view(u32)[part * steps], steps) for token in tokens]
+            for first in range(0, steps, run):
+                sums = {(g, t): self.begin(tokens[t]) for g, t in cells}
+                for step in range(first, min(first + run, steps)):
+                    weights = [group.weights.at(part * steps + step) for group in groups]
+                    for t, words in enumerate(inputs):
+                        activations = words(step).view(self.activation_type)
+                        for g, weight in enumerate(weights):
+                            sums[g, t] = pin(self.add(sums[g, t], weight, activations))
+                for g, group in enumerate(groups):
+                    factor = group.part_scales.at(part) if group.part_scales else None
+                    for t in range(len(tokens)):
+                        dots[g, t] += self.widen(sums[g, t], factor)
+                        if factor is not None:
+                            dots[g, t] = pin(dots[g, t])
+        return dots
+
+    def block_adder(self, group: Unpacked) -> Callable[[Pointer, Value, Pointer], None]:
+        """A function of (total, dot, token) that adds the block's value to a token's total."""
+        assert group.scales
+        scales = [group.scales.at(i) for i in range(group.scales.length)]
+
+        def add(total: Pointer, dot: Value, token: Pointer) -> None:
+            total.store(self._plus_block(total.load(tier().lanes), dot, scales, group, token))
+
+        return add
+
+    def _plus_block(
+        self, total: Value, dot: Value, scales: list[Value], group: Unpacked, token: Pointer
+    ) -> Value:
+        """`scales` is the scale and, if there is one, -minimum."""
+        activations = self.activations
+        if group.part_minima:
+            minima = self._minima(group.part_minima, activations.sums(token))
+            if self.zero is None:
+                value = multiply_add(minima.to(f32), scales[1], dot.to(f32) * scales[0])
+                return multiply_add(value, activations.scale(token), total)
+            dot -= minima * self.zero
+        elif self.zero is None:
+            total = multiply_add(scales[1], activations.sums(token).load(), total)
+        elif self.zero and activations.sum_type == f32:
+            # The activations bring -zero * their sum ready-made.
+            value = multiply_add(
+                dot.to(f32), activations.scale(token), activations.sums(token).load()
+            )
+            return multiply_add(value, scales[0], total)
+        return multiply_add(dot.to(f32) * activations.scale(token), scales[0], total)
+
+    def _minima(self, minima: Vectors, sums: Pointer) -> Value:
+        """The sum over the parts of the minimum times the activations' sum."""
+        words = broadcasts(sums.view(u32), minima.length)
+        total = constant((f32 if sums.type == f32 else i32)[tier().lanes], 0)
+        for index in range(minima.length):
+            a, b = minima.at(index), words(index).view(sums.type)
+            total = multiply_add(a, b, total) if sums.type == f32 else total + dot_pairs(a, b)
+        return total

@@ -1,0 +1,61 @@
+"""A matmul's weights and activations, cut into slices of columns, and one tile over a slice."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, Block, Unpacked
+from llathe.backends.cpu.kernels.layouts import GROUPS, panel_rows
+from llathe.jit import Index, Pointer, Value, f32, loop, tier, u8
+
+
+@dataclass(frozen=True)
+class Operands:
+    arithmetic: Arithmetic
+    blocks: int
+    """In a slice."""
+    slices: Value
+    pairs: Value
+    streams: tuple[Pointer, Pointer]
+    activations: Pointer
+    """[slices, tokens, blocks, bytes]."""
+
+    @property
+    def block_bytes(self) -> int:
+        return int(self.arithmetic.layout.bytes * panel_rows())
+
+    def weights(self, side: Index, pair: Index, piece: Index) -> Pointer:
+        """One slice of a panel: [blocks, bytes]."""
+        stream = Pointer.either(side == 0, *self.streams)
+        return stream.view(u8, self.slices, self.blocks, self.block_bytes)[pair, piece]
+
+    def inputs(self, piece: Index, first: Index) -> Pointer:
+        """One slice of the tokens from `first` on: [?, blocks, bytes]."""
+        return self.activations[piece, first].view(u8, *self.activations.shape[1:])
+
+    def unpack(self, panel_block: Pointer) -> list[Unpacked]:
+        layout = self.arithmetic.layout
+        return [self.arithmetic.unpack(layout(panel_block, group)) for group in range(GROUPS)]
+
+    def tile(
+        self,
+        totals: Sequence[Pointer],
+        piece: Value,
+        first: Index,
+        tokens: int,
+        groups: Callable[[Value], list[Unpacked]],
+        *,
+        rolled: bool,
+    ) -> None:
+        """Add one slice to each panel's `totals` [tokens, panel rows]. `groups` reads a block."""
+        places = {
+            (panel * GROUPS + group, token): total.view(f32, GROUPS, tier().lanes)[token, group]
+            for panel, total in enumerate(totals)
+            for group in range(GROUPS)
+            for token in range(tokens)
+        }
+        inputs = self.inputs(piece, first)
+        blocks = (
+            Block(groups(block), [inputs[token, block] for token in range(tokens)])
+            for block in loop(self.blocks)
+        )
+        self.arithmetic.accumulate(places, blocks, rolled)

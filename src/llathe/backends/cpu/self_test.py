@@ -1,0 +1,74 @@
+"""Checks a tier's instructions on this machine: `python -m llathe.backends.cpu.self_test TIER`.
+
+It runs in a process of its own, since a fault may be an illegal instruction. The first line that it
+prints says that it started, and the second is the verdict. The quick form has one matmul for each
+kind of multiply instruction, and with `thorough` after the tier it has every type, and attention.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from llathe.backends.cpu.kernels.arithmetic import choose_arithmetic
+from llathe.backends.cpu.kernels.layouts import QuantizedLayout
+from llathe.backends.cpu.kernels.weight_types import LAYOUTS
+from llathe.backends.cpu.program import CpuProgram
+from llathe.backends.cpu.tiers import PASSED, STARTED
+from llathe.backends.program import Settings
+from llathe.formats.tensor import BF16, F16, Q4_0, Q8_0, TYPES, Floats, Tensor, TensorType
+from llathe.graph import Attention, Batch, Embed, Graph, Linear, Node, Span
+from llathe.jit import Tier, find_tier, select_tier
+
+TOKENS, WIDTH, HEAD_SIZE = 64, 256, 64
+
+
+def verdict(tier: Tier, thorough: bool) -> str:
+    graph = _graph(tier, thorough)
+    together, apart = _outputs(graph, tier, TOKENS), _outputs(graph, tier, 1)
+    portable = _outputs(graph, find_tier(tier.name.partition(":")[0] + ":emulated"), 1)
+    if not np.allclose(apart, portable, rtol=0, atol=1e-4 * portable.std()):
+        return "its results differ from the portable kernels'"
+    if not np.array_equal(together, apart):
+        return f"{TOKENS} tokens together give other bits than one at a time"
+    return PASSED
+
+
+def _graph(tier: Tier, thorough: bool) -> Graph:
+    rng = np.random.default_rng(0)
+    x = Embed(Tensor.from_floats("x", rng.standard_normal((TOKENS, WIDTH), np.float32)))
+    total: Node = Attention(x, x, x, HEAD_SIZE, 1 / HEAD_SIZE) if thorough else x
+    distinct = {
+        type(choose_arithmetic(tier, LAYOUTS[kind.name], "auto")): kind
+        for kind in (BF16, F16, Q8_0, Q4_0)
+    }
+    for kind in TYPES if thorough else distinct.values():
+        total += Linear(x, _weights(rng, kind))
+    return Graph.of(total)
+
+
+def _weights(rng: np.random.Generator, kind: TensorType) -> Tensor:
+    """Of such a size that the results are not far from 1, so that no matmul hides another."""
+    layout, floats = LAYOUTS[kind.name], rng.standard_normal((WIDTH, WIDTH), np.float32) / 16
+    data: Any = {F16: floats.astype(np.float16), BF16: floats.view(np.uint16)[:, 1::2]}.get(
+        kind, floats
+    )
+    if issubclass(layout, QuantizedLayout):
+        data = rng.integers(0, 2**16, (floats.size // layout.size, layout.bytes // 2), np.uint16)
+        scale = 2.0 ** -(layout.width + (2 if layout.parts == 1 else 8))
+        data.view(np.float16)[:, [offset // 2 for offset in layout.halves]] = scale
+    return Tensor.from_bytes(
+        kind.name, kind, floats.shape, np.ascontiguousarray(data).view(np.uint8)
+    )
+
+
+def _outputs(graph: Graph, tier: Tier, size: int) -> Floats:
+    with CpuProgram(graph, Settings(TOKENS, pages=1), tier, threads=2) as program:
+        spans = (Span(range(at, at + size), at, [0], size) for at in range(0, TOKENS, size))
+        return np.concatenate([program.run(Batch.of([span])) for span in spans])
+
+
+if __name__ == "__main__":
+    chosen, _ = select_tier(sys.argv[1])
+    print(STARTED, flush=True)
+    print(verdict(chosen, "thorough" in sys.argv), flush=True)

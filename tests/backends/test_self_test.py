@@ -1,0 +1,75 @@
+"""A tier that crashes or miscalculates is found out in a child process, and passed over."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from llathe.jit import best_tier, find_tier
+from llathe.jit.isa import missing_features
+
+pytestmark = pytest.mark.skipif(
+    best_tier() != find_tier("avx2") or not missing_features(find_tier("avx512-bw")),
+    reason="the faults are staged for a processor with AVX2 and no more",
+)
+# Python runs such a file in every process, the self-test's child included.
+FALSE_CLAIM = """
+from llathe.jit import compiler, find_tier
+claimed = compiler.host_features() | set(find_tier("avx512-bw").features)
+compiler.host_features = lambda: claimed
+"""
+WRONG_INSTRUCTION = """
+from llathe.jit.isa import x86
+intrinsic = x86.intrinsic
+x86.intrinsic = lambda name, type, a, b: intrinsic(name, type, a & 127, b)
+"""
+WRONG_IN_PROMPTS = """
+from llathe.backends.cpu.kernels import matmul
+many_tokens = matmul._many_tokens
+def nudged(work, operands, finish, *sizes):
+    def finish_nudged(token, pair, totals):
+        totals.store(totals.load() * (1 + 2**-16))
+        finish(token, pair, totals)
+    many_tokens(work, operands, finish_nudged, *sizes)
+matmul._many_tokens = nudged
+"""
+
+
+@pytest.fixture
+def info(tmp_path):
+    def info(fault, *flags):
+        (tmp_path / "sitecustomize.py").write_text(fault)
+        environment = os.environ | {"LLATHE_CACHE": str(tmp_path / "cache"), "LLATHE_ISA": ""}
+        environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *sys.path])
+        program = "import sys; from llathe.cli.main import main; sys.exit(main())"
+        command = [sys.executable, "-c", program, "info", "--json", *flags]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    return info
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(WRONG_INSTRUCTION, "differ from the portable"), (WRONG_IN_PROMPTS, "other bits")],
+    ids=["against portable", "against itself"],
+)
+def test_wrong_results_cost_a_tier_and_are_remembered(info, fault, message):
+    for run in (info(fault), info("")):
+        assert json.loads(run.stdout)["tier"] == "generic"
+        assert "avx2 failed its self-test" in run.stderr and message in run.stderr
+
+
+def test_an_illegal_instruction_costs_a_tier_and_fails_the_check(info):
+    run = info(FALSE_CLAIM)
+    assert json.loads(run.stdout)["tier"] == "avx2"
+    assert "avx512-bw failed its self-test: it crashed with SIGILL" in run.stderr
+    run = info(FALSE_CLAIM, "--check")
+    assert run.returncode == 1 and "SIGILL" in run.stderr and "Traceback" not in run.stderr
+
+
+def test_a_child_that_cannot_start_says_nothing_about_the_tier(info, tmp_path):
+    run = info("import sys; sys.executable = '/no/such/python'")
+    assert json.loads(run.stdout)["tier"] == "avx2" and "unchecked" in run.stderr
+    assert not list(tmp_path.glob("cache/self_test*"))
