@@ -1,8 +1,10 @@
 """The engine's thread over real programs, with a hook that acts at chosen steps."""
 
 import asyncio
+import os
+import signal
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from random import Random
 
@@ -18,6 +20,7 @@ from llathe.engine.loading import cache_budget, pool_size, usable_memory
 from llathe.engine.options import Options
 from llathe.engine.pacing import GRACE_SECONDS
 from llathe.engine.requests import Completion, Generate, Score
+from llathe.engine.stream import Stream
 from llathe.formats.source import open_checkpoint
 from llathe.text import load_tokenizer
 
@@ -357,6 +360,48 @@ def test_closing_interrupts_the_step_and_fails_running_and_queued_requests(engin
         with pytest.raises(RequestError, match="closed"):
             next(stream)
     assert len(program.batches) == 1
+    status = engine.status()
+    assert (status.running, status.waiting, status.used_pages, engine.progress()) == (0, 0, 0, [])
+    assert status.counters.failed_requests == 3
+
+
+def test_ctrl_c_just_before_the_with_block_cancels(engine, program, monkeypatch):
+    def interrupt(stream):
+        raise KeyboardInterrupt
+
+    resume = threading.Event()
+    program.hook = lambda step: resume.wait()
+    monkeypatch.setattr(Stream, "__enter__", interrupt)
+    with suppress(KeyboardInterrupt), engine.submit(generate([1], 300)):
+        pass
+    resume.set()
+    assert settled(engine).counters.cancelled_requests == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_just_as_a_job_ends_leaves_the_child_no_endless_wait(engine):
+    ending, forked = threading.Event(), threading.Event()
+    (job,) = engine.prepare(generate([1], 2))
+    send = job.send
+
+    def send_after_the_fork(event):
+        if event is None:
+            ending.set()
+            forked.wait()
+        send(event)
+
+    job.send = send_after_the_fork
+    stream = engine.start(job)
+    ending.wait()
+    if not (child := os.fork()):
+        signal.alarm(10)
+        try:
+            list(stream)
+        finally:
+            os._exit(0)
+    forked.set()
+    assert os.waitpid(child, 0)[1] == 0
+    assert len(outcome(stream)[0]) == 2
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,7 @@ class Engine:
 
     def start(self, job: Job) -> Stream:
         job.submitted = time.perf_counter()
+        stream = Stream(job, self._cancel)  # First, so that Ctrl-C cannot leave a job without one.
         with self._lock:
             if self._closed:
                 raise RequestError("the model is closed")
@@ -104,14 +105,14 @@ class Engine:
             self._counters.requests += 1
             self._unfinished.add(job)
             self._inbox.put(job)
-        return Stream(job, self._cancel)
+        return stream
 
     def status(self) -> Status:
         """From any thread, without waiting: the numbers may be from either side of a step."""
         pool, running = self._pool, len(self._scheduler.running)
         return Status(
             running=running,
-            waiting=max(0, len(self._unfinished) - running),
+            waiting=max(0, len(self._listed()) - running),
             pages=pool.size,
             used_pages=pool.size - pool.available,
             cached_pages=pool.cached,
@@ -121,7 +122,7 @@ class Engine:
 
     def progress(self) -> list[Progress]:
         """Of each unfinished request, the oldest first."""
-        return [job.progress() for job in sorted(self._unfinished.copy(), key=lambda job: job.id)]
+        return [job.progress() for job in sorted(self._listed(), key=lambda job: job.id)]
 
     def stop(self) -> None:
         """Begin to close, and do not wait: the garbage collector calls this, on any thread."""
@@ -142,6 +143,9 @@ class Engine:
             self._thread.join(RETRY_SECONDS)
             if self._stepping:  # An interrupt just before a step begins is lost.
                 self._program.interrupt()
+
+    def _listed(self) -> list[Job]:
+        return [job for job in self._unfinished.copy() if not job.ended]
 
     def _cancel(self, job: Job) -> None:
         """Takes no lock, as it also runs when the garbage collector finds a dropped stream."""
@@ -171,9 +175,11 @@ class Engine:
         self.turns.leave(self)
         with self._lock:
             self._closed = True
-        for job in self._unfinished:
-            job.send(ending)
+        for job in self._unfinished.copy():
+            self._end(job, ending)
         self._release()
+        for job in self._scheduled:  # Last, as the scheduler may be what has failed.
+            self._scheduler.remove(job)
 
     def _receive(self, job: Job) -> None:
         """A job comes once when it is started, and again if it is cancelled."""
@@ -241,14 +247,17 @@ class Engine:
         if job in self._scheduled:
             self._scheduled.remove(job)
             self._scheduler.remove(job)
+        self._end(job, error)
+
+    def _end(self, job: Job, error: Exception | None) -> None:
         counters = self._counters
         counters.failed_requests += error is not None
         counters.cached_tokens += job.cached
         counters.guessed_tokens += job.guessed
         counters.accepted_tokens += job.accepted
         job.ended = True
-        self._unfinished.remove(job)
         job.send(error)
+        self._unfinished.remove(job)  # Last, or a child forked just now would wait for the end.
 
     def _release(self) -> None:
         self._program.close()

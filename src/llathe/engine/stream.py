@@ -10,7 +10,9 @@ from llathe.engine.status import Progress
 
 
 class Stream(Iterator[Event], AsyncIterator[Event]):
-    """For one reader, with `for` or `async for`. Leaving its `with` block cancels what is left."""
+    """For one reader, with `for` or `async for`. Leaving its `with` block cancels what is left,
+    and so does dropping it, as Ctrl-C does if it comes just before the block.
+    """
 
     def __init__(self, job: Job, cancel: Callable[[Job], None]) -> None:
         self._job, self._cancel = job, cancel
@@ -42,6 +44,9 @@ class Stream(Iterator[Event], AsyncIterator[Event]):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
         self.cancel()
 
     def _take(self, end: type[Exception]) -> Event:
