@@ -129,6 +129,22 @@ def test_a_long_prompt_is_refused_with_both_numbers(scripted):
         assert (error[key], error["n_prompt_tokens"], error["n_ctx"]) == (name, 2048, 2048)
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (TEXT, lambda text: {"prompt": text}),
+        (TEXT, lambda text: {"debug_options": {"raw_prompt": text}}),
+        ("/completion", lambda text: {"prompt": [1, text]}),
+        (CHAT, lambda text: {"messages": [{"role": "assistant", "content": text}]}),
+        (CHAT, lambda text: {"messages": [{"role": "user", "content": [{"text": text}]}]}),
+    ],
+)
+def test_a_huge_prompt_is_refused_by_its_start(scripted, path, body):
+    error = scripted.post(path, body("a " * (1 << 20))).json["error"]
+    assert error["n_ctx"] < error["n_prompt_tokens"] < 1 << 16
+    assert "or more tokens" in error["message"]
+
+
 def test_an_error_after_the_stream_has_begun_is_an_event(scripted):
     body = {"prompt": "!", "grammar": 'root ::= "ab"', "logit_bias": [[98, False]]}
     assert scripted.post(TEXT, body).status == 400

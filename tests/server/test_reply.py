@@ -18,7 +18,7 @@ TOKEN = Token(1, "a", None, None)
 class Letters(StreamableReply):
     """Of one job, whose events the test sends in the engine's place."""
 
-    whole = ending = failure = None
+    whole = ending = None
 
     def __init__(self):
         self.job, self.sent, self.hung_up = Scoring(Score([1])), [], asyncio.Event()

@@ -128,6 +128,7 @@ def test_a_full_queue_and_then_sigterm(tiny):
             refusal = server.post("/v1/completions", SHORT)
             assert (refusal.status, refusal.headers["Retry-After"]) == (429, "1")
             assert server.get("/slots?fail_on_no_slot=1").status == 503
+            assert server.post("/tokenize", {"content": "a"}).json == {"tokens": [97]}
         wait_for(lambda: not busy(server))
 
         stack.enter_context(closing(stall(server)))

@@ -4,12 +4,15 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+
+import psutil
 
 PROGRAM = [sys.executable, "-c", "from llathe.cli.main import main; raise SystemExit(main())"]
 PATIENCE = 120
@@ -35,8 +38,8 @@ class Answer:
 class Server:
     """`url` has no slash at its end, and `log` is the lines of standard error so far."""
 
-    def __init__(self, process):
-        self.process, self.log = process, []
+    def __init__(self, process, new_socket):
+        self.process, self.log, self._new_socket = process, [], new_socket
         self.reader = threading.Thread(target=self._read, daemon=True)
         self.reader.start()
 
@@ -53,7 +56,11 @@ class Server:
 
     def send(self, method, path, body=None, headers=None):
         """A connection whose reply has not been read. A body that is a dict goes as JSON."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection.sock = self._new_socket()
+        connection.sock.settimeout(PATIENCE)
+        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sock.connect(("127.0.0.1", self.port))
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         connection.request(method, path, data, headers or {})
         return connection
@@ -84,18 +91,24 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
-@contextmanager
 def serve(model, *arguments, env=None):
     """`with serve(path, "--api-key", "k") as server`, on a free port and with one thread."""
+    return launch([*PROGRAM, "serve", model, "--port", 0, "-t", 1, *arguments], env)
+
+
+@contextmanager
+def launch(command, env=None, new_socket=socket.socket):
+    """The server that `command` starts. It is killed in the end, with all its children."""
     inherited = {name: x for name, x in os.environ.items() if not name.endswith("_API_KEY")}
-    command = [*PROGRAM, "serve", model, "--port", 0, "-t", 1, *arguments]
     with subprocess.Popen(
         list(map(str, command)), stderr=subprocess.PIPE, text=True, env=inherited | (env or {})
     ) as process:
-        server = Server(process)
+        server, first = Server(process, new_socket), psutil.Process(process.pid)
         try:
             server.wait_until_listening()
             yield server
         finally:
-            process.kill()
+            for member in [*first.children(recursive=True), first] if first.is_running() else []:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
             server.reader.join()

@@ -2,23 +2,21 @@
 
 import logging
 import sys
-import time
-from contextlib import ExitStack
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from llathe.api import Model, load
 from llathe.cli import options
 from llathe.cli.text_file import read_text_file
 from llathe.engine.options import Options
 from llathe.errors import RequestError
 from llathe.server import limits
+from llathe.server.app import create_app
 from llathe.server.guard import Access
-from llathe.server.process import listen, serve
-from llathe.server.service import Served, Service
+from llathe.server.loading import Recipe, open_service
+from llathe.server.process import favour_engine, listen, serve
 
 KEY_VARIABLES = ["LLATHE_API_KEY", "LLAMA_API_KEY"]
 
@@ -46,6 +44,12 @@ def command(
     max_queue: Annotated[
         int, Option(min=1, help="Most answers that run or wait; then requests get 429.")
     ] = limits.QUEUE,
+    replicas: Annotated[
+        int | None, Option(min=1, help="Run this many copies of the model on Ray Serve.")
+    ] = None,
+    ray_address: Annotated[
+        str | None, Option(help="The cluster's HOST:PORT, or auto. By default, this machine alone.")
+    ] = None,
     max_tokens: Annotated[
         int, Option("-n", "--n-predict", "--predict", help="Default most tokens; -1 is no limit.")
     ] = Options.max_tokens,
@@ -104,49 +108,41 @@ def command(
     }
     Options.parse(defaults)  # Like a port that is taken, this should not wait for the model.
     keys, device = _keys(api_key, api_key_file), options.choose_device(device, gpu_layers)
-    with ExitStack() as stack:
-        listener = stack.enter_context(listen(host, port))
+    if ray_address and not replicas:
+        raise RequestError("--ray-address needs --replicas")
+    settings = {
+        "quant": quant,
+        "threads": threads,
+        "context": context or None,
+        "device": device,
+        "compute": compute,
+        "kv": options.cache_type(key_type, value_type),
+        "batch_size": min(batch_size, step_size),
+        "cache_mib": cache_mib,
+        "progress": True,
+    }
+    recipe = Recipe(source, chat_model, alias, splitter, settings, defaults, max_queue, warm_up)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("llathe").setLevel(logging.INFO)
 
-        def open_model(source: str, name: str, splitter: str | None) -> Served:
-            start = time.perf_counter()
-            loaded = load(
-                source,
-                quant,
-                threads,
-                context or None,
-                device,
-                compute,
-                options.cache_type(key_type, value_type),
-                batch_size=min(batch_size, step_size),
-                cache_mib=cache_mib,
-                splitter=splitter,
-                progress=True,
-            )
-            options.print_notes(loaded.notes)
-            stack.enter_context(loaded)
-            if warm_up:
-                _warm_up(loaded)
-            _say(
-                f"{name} | {loaded.backend}, {loaded.threads} threads | context {loaded.context} | "
-                f"load {time.perf_counter() - start:.2f} s"
-            )
-            return Served(name, loaded, defaults)
-
-        chat = completion = open_model(source, alias or _name(source), splitter)
-        if chat_model not in (None, source):
-            name = _name(chat_model)
-            chat = open_model(chat_model, name + "-chat" * (name == completion.name), None)
-        if not completion.fills_in:
-            _say(f"{completion.name} has no infill tokens: Tabby's requests use the prefix alone")
-        if not chat.tokenizer.has_chat_template:
-            _say(f"{chat.name} has no chat template, so it cannot chat: see --chat-model")
-
+    with listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         access = choose_access(address, keys, _split(cors_origins), allow_host or [])
-        logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-        logging.getLogger("llathe").setLevel(logging.INFO)
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        serve(Service(completion, chat, max_queue), access, listener, f"llathe: listening on {url}")
+        banner = f"llathe: listening on {url}"
+        if replicas:
+            from llathe.server.cluster.joining import join
+
+            with join(ray_address, replicas * (threads or 1)) as nodes:
+                from llathe.server.cluster.deployment import deploy  # This imports Ray.
+
+                with deploy(recipe, replicas, nodes, port, _say) as front:
+                    serve(front.app(access), lambda: front.load, listener, banner)
+        else:
+            with open_service(recipe, _say) as service:
+                app = create_app(service, access)
+                favour_engine()
+                serve(app, lambda: service.load, listener, banner)
 
 
 def choose_access(address: str, keys: list[str], origins: list[str], hosts: list[str]) -> Access:
@@ -162,12 +158,6 @@ def _say(message: str) -> None:
     print(f"llathe: {message}", file=sys.stderr)
 
 
-def _name(source: str) -> str:
-    """Clients choose a prompt format by the name, so a repository's is kept whole."""
-    path = Path(source)
-    return path.absolute().name.removesuffix(".gguf") if path.exists() else source
-
-
 def _split(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
@@ -179,10 +169,3 @@ def _keys(given: str | None, file: Path | None) -> list[str]:
     if not keys and (given is not None or file):
         raise RequestError("the API key is empty, which would let everyone in")
     return keys
-
-
-def _warm_up(model: Model) -> None:
-    """Each small number of rows has kernels of its own, and compiling them would stall a step."""
-    model.tokenize("The tokenizer, too, builds its tables when it is first used.")
-    for rows in (*range(1, 9), 32):
-        model.logits([0] * min(rows, model.context))

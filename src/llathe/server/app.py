@@ -37,24 +37,49 @@ _PAGE_HEADERS = {
 
 
 def create_app(service: Service, access: Access) -> ASGIApp:
+    metrics = Metrics()
+    api = create_api(service, metrics)
+    return expose(api, paths_of(api), metrics, access)
+
+
+def create_api(service: Service, metrics: Metrics) -> FastAPI:
+    async def report() -> Response:
+        """Counters and gauges in Prometheus's text format."""
+        return metrics.response({(name,): status for name, status in service.statuses.items()})
+
     api = FastAPI(title="llathe", version=VERSION, redoc_url=None, redirect_slashes=False)
     mount(api, service, [tabby.dialect, openai.dialect, llamacpp.dialect])
-    metrics = Metrics(service)
-    api.add_api_route("/metrics", metrics.metrics, tags=["llama.cpp"], response_class=Response)
-    page = {f"/{file.name}": file for file in _PAGE.glob("*") if file.suffix in _MEDIA_TYPES}
-    page["/"] = _PAGE / "index.html"
-    for path, file in page.items():
+    api.add_api_route(
+        "/metrics", report, name="metrics", tags=["llama.cpp"], response_class=Response
+    )
+    for path, file in _page().items():
         api.add_route(path, _asset(file), include_in_schema=False)
+    explain_errors(api)
+    return api
+
+
+def paths_of(api: FastAPI) -> set[str]:
+    return {route.path for route in api.routes if isinstance(route, Route)}
+
+
+def explain_errors(api: FastAPI) -> None:
     for kind in (LlatheError, HTTPException, ClientDisconnect, Exception):
         api.add_exception_handler(kind, _explain)
 
-    app: ASGIApp = Guard(api, access, public={"/health", *page})
+
+def expose(api: ASGIApp, paths: set[str], metrics: Metrics, access: Access) -> ASGIApp:
+    """`api` as clients meet it: guarded, and with its requests logged and counted."""
+    app: ASGIApp = Guard(api, access, public={"/health", *_page()})
     if access.origins:
         app = CORSMiddleware(
             app, list(access.origins), allow_methods=["GET", "POST"], allow_headers=["*"]
         )
-    paths = {route.path for route in api.routes if isinstance(route, Route)}
     return Journal(app, paths, metrics.observe)
+
+
+def _page() -> dict[str, Path]:
+    files = {f"/{file.name}": file for file in _PAGE.glob("*") if file.suffix in _MEDIA_TYPES}
+    return files | {"/": _PAGE / "index.html"}
 
 
 def _asset(file: Path) -> Callable[[Request], Awaitable[Response]]:

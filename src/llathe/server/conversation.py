@@ -49,6 +49,18 @@ class Conversation(Body):
                 return [tool for tool in self.tools if tool["function"]["name"] == name]
         raise invalid("tool_choice", 'tool_choice must be "auto" or "none", or pick from tools')
 
+    @property
+    def kept_text(self) -> str:
+        """What is in the prompt whatever the template, as some drop earlier replies' reasoning."""
+        texts = []
+        for message in self.messages:
+            content = message.get("content")
+            for part in content if isinstance(content, list) else [{"text": content}]:
+                if isinstance(part, dict) and isinstance(text := part.get("text"), str):
+                    replied = message.get("role") == "assistant"
+                    texts.append(text.rpartition("</think>")[2] if replied else text)
+        return "".join(texts)
+
     def prompt(self, tokenizer: Tokenizer) -> list[int]:
         # Templates know the system role only by its older name.
         messages = [

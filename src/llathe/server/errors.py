@@ -17,6 +17,8 @@ _TYPES = {
     503: "unavailable_error",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_OPENAI_PATHS = ("/v1", "/chat/")
+"""Tabby's errors have no body, so its routes use OpenAI's."""
 
 
 class HttpError(LlatheError):
@@ -39,9 +41,15 @@ class HttpError(LlatheError):
         return {"code": self.status, "message": str(self), "type": self._type}
 
     def response(self, path: str) -> JSONResponse:
-        """Tabby's errors have no body, so its routes use OpenAI's."""
-        error = self.openai() if path.startswith(("/v1", "/chat/")) else self.llamacpp()
+        error = self.openai() if path.startswith(_OPENAI_PATHS) else self.llamacpp()
         return JSONResponse({"error": error}, self.status, _HEADERS.get(self.status))
+
+    def last_event(self, path: str) -> dict[str, Any]:
+        """For a stream that has begun."""
+        if path.startswith(_OPENAI_PATHS):
+            return {"error": self.openai()}
+        # Tabby, with this server as its back end, cannot read an event without the last two.
+        return {"error": self.llamacpp(), "content": "", "stop": True}
 
     @property
     def _type(self) -> str:
@@ -51,12 +59,10 @@ class HttpError(LlatheError):
 class ContextExceededError(HttpError):
     """Clients shorten a conversation when they recognize this error."""
 
-    def __init__(self, field: str, tokens: int, context: int) -> None:
-        super().__init__(
-            400,
-            f"{field}: {tokens} tokens leave no room to answer in a context of {context}",
-            field,
-        )
+    def __init__(self, field: str, tokens: int, context: int, counted_all: bool = True) -> None:
+        count = f"{tokens} tokens" if counted_all else f"{tokens} or more tokens"
+        message = f"{field}: {count} leave no room to answer in a context of {context}"
+        super().__init__(400, message, field)
         self._sizes = {"n_prompt_tokens": tokens, "n_ctx": context}
 
     def openai(self) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 import logging
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from http import HTTPMethod
+from typing import NamedTuple, Self
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -17,39 +18,61 @@ HUNG_UP = 499
 log = logging.getLogger("llathe.server")
 
 
+class Seconds(NamedTuple):
+    """`load` is all that comes before the first step: reading, tokenizing and queueing."""
+
+    load: float
+    prompt: float
+    decode: float
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a request's jobs came to. `seconds` is None if they did not all finish."""
+
+    model: str
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    seconds: Seconds | None
+
+    @classmethod
+    def of(cls, model: str, jobs: list[Job], done: list[Completion], arrived: float) -> Self:
+        seconds = None
+        if len(done) == len(jobs):
+            seconds = Seconds(
+                load=min(job.started for job in jobs) - arrived,
+                prompt=max(completion.timings.prompt_seconds for completion in done),
+                decode=max(completion.timings.decode_seconds for completion in done),
+            )
+        counts = [(job.prompt_tokens, job.cached, len(job.drawn)) for job in jobs]
+        prompt, cached, generated = map(sum, zip(*counts, strict=True))
+        return cls(model, prompt, cached, generated, seconds)
+
+    def __str__(self) -> str:
+        prompt = f"prompt {self.prompt_tokens} tokens, {self.cached_tokens} cached"
+        decode = f"decode {self.generated_tokens} tokens"
+        if not (seconds := self.seconds):
+            return f"{self.model} | {prompt} | {decode}"
+        return (
+            f"{self.model} | load {seconds.load:.3f} s | {prompt}, {seconds.prompt:.3f} s | "
+            f"{decode}, {seconds.decode:.3f} s"
+        )
+
+
 @dataclass
 class Entry:
     route: str
     arrived: float
     status: int = 0
     seconds: float = 0
-    model: str = ""
-    jobs: list[Job] = field(default_factory=list)
-    completions: list[Completion] = field(default_factory=list)
-
-    @property
-    def load_seconds(self) -> float:
-        """Reading, tokenizing and queueing: all that comes before the first step."""
-        return min(job.started for job in self.jobs) - self.arrived
-
-    @property
-    def prompt_seconds(self) -> float:
-        return max(completion.timings.prompt_seconds for completion in self.completions)
+    replica: str = ""
+    work: Work | None = None
 
     def __str__(self) -> str:
-        parts = [f"{self.route} {self.status} {self.seconds:.3f} s"]
-        if self.jobs:
-            progress = [job.progress() for job in self.jobs]
-            prompt = f"prompt {sum(p.prompt_tokens for p in progress)} tokens"
-            prompt += f", {sum(p.cached_tokens for p in progress)} cached"
-            decode = f"decode {sum(p.generated_tokens for p in progress)} tokens"
-            parts.append(self.model)
-            if self.status == 200:
-                parts.append(f"load {self.load_seconds:.3f} s")
-                prompt += f", {self.prompt_seconds:.3f} s"
-                decode += f", {max(c.timings.decode_seconds for c in self.completions):.3f} s"
-            parts += [prompt, decode]
-        return " | ".join(parts)
+        outcome = f"{self.route} {self.status} {self.seconds:.3f} s"
+        parts = outcome, self.replica and f"replica {self.replica}", self.work
+        return " | ".join(str(part) for part in parts if part)
 
 
 class Journal:

@@ -10,15 +10,7 @@ from llathe.engine.lines import LineLimits
 from llathe.engine.options import Options
 from llathe.engine.requests import Completion, Generate, Token
 from llathe.server import logprobs
-from llathe.server.bodies import (
-    Alternatives,
-    Body,
-    Json,
-    Many,
-    Sampling,
-    encode_prompt,
-    split_prompts,
-)
+from llathe.server.bodies import Alternatives, Body, Json, Many, Sampling, split_prompts
 from llathe.server.conversation import Conversation
 from llathe.server.errors import HttpError, blame
 from llathe.server.reply import Reply, StreamableReply, event, timings
@@ -91,7 +83,7 @@ def complete(service: Service, body: NativeCompletion) -> Reply:
     served = service.pick(body.model, service.completion)
     service.check_size(len(listed := split_prompts(body.prompt)) * body.n)
     options = _options(served, body)
-    prompts = [encode_prompt(served.tokenizer, prompt) for prompt in listed]
+    prompts = [served.encode("prompt", prompt) for prompt in listed]
     return _NativeReply(served, body, "prompt", prompts, options)
 
 
@@ -160,10 +152,17 @@ def props(service: Service, request: Request) -> Json:
 @dialect.get("/slots")
 def slots(service: Service, request: Request) -> list[Json]:
     """A slot for each unfinished answer, and an idle one if there is room for another."""
-    room = service.load < service.queue
-    if not room and request.query_params.get("fail_on_no_slot"):
+    return list_slots(slots_of(service), request)
+
+
+def list_slots(found: list[Json], request: Request) -> list[Json]:
+    if request.query_params.get("fail_on_no_slot") and all(x["is_processing"] for x in found):
         raise HttpError(503, "no slot is free")
-    found: list[Json] = [
+    return [{"id": index} | slot for index, slot in enumerate(found)]
+
+
+def slots_of(service: Service) -> list[Json]:
+    busy: list[Json] = [
         {
             "id_task": progress.id,
             "model": served.name,
@@ -177,8 +176,8 @@ def slots(service: Service, request: Request) -> list[Json]:
         for served in service.models
         for progress in served.model.engine.progress()
     ]
-    found += [{"n_ctx": service.completion.model.context, "is_processing": False}] * room
-    return [{"id": index} | slot for index, slot in enumerate(found)]
+    idle: Json = {"n_ctx": service.completion.model.context, "is_processing": False}
+    return busy + [idle] * (service.load < service.queue)
 
 
 @dialect.get("/health")
@@ -243,10 +242,6 @@ class _NativeReply(StreamableReply):
 
     def ending(self, index: int, completion: Completion) -> bytes:
         return event(self._selected(self._result(index, completion)))
-
-    def failure(self, error: HttpError) -> bytes:
-        # Tabby, with this server as its back end, cannot read an event without these two.
-        return event({"error": error.llamacpp(), "content": "", "stop": True})
 
     def _scores(self, *tokens: Token) -> Json:
         if not self._body.n_probs:

@@ -1,7 +1,7 @@
 """Prometheus metrics. Those that llama-server has too keep its names, for its dashboards."""
 
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from fastapi import Response
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -9,8 +9,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
+from llathe.engine.status import Status
 from llathe.server.journal import Entry
-from llathe.server.service import Service
+
+Engines = Mapping[tuple[str, ...], Status]
+"""By the values of their labels."""
 
 # By the engine's name for each number.
 _COUNTERS = {
@@ -36,11 +39,12 @@ _GAUGES = {
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
 
-class Metrics(Collector):
-    def __init__(self, service: Service) -> None:
-        self._service = service
+class Metrics:
+    """`labels` are what tells one engine from another."""
+
+    def __init__(self, labels: Sequence[str] = ("model",)) -> None:
+        self._labels = labels
         self._registry = registry = CollectorRegistry()
-        registry.register(self)
         ProcessCollector(registry=registry)
         self._requests = Counter(
             "llathe:http_requests", "Requests.", ["route", "status"], registry=registry
@@ -55,18 +59,25 @@ class Metrics(Collector):
 
     def observe(self, entry: Entry) -> None:
         self._requests.labels(entry.route, entry.status).inc()
-        if entry.jobs and entry.status == 200:
-            self._first_token.labels(entry.model).observe(entry.load_seconds + entry.prompt_seconds)
+        if entry.status == 200 and entry.work and (seconds := entry.work.seconds):
+            self._first_token.labels(entry.work.model).observe(seconds.load + seconds.prompt)
+
+    def response(self, engines: Engines) -> Response:
+        text = generate_latest(_EngineCollector(self._labels, engines))
+        text += generate_latest(self._registry)
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+
+@dataclass
+class _EngineCollector(Collector):
+    labels: Sequence[str]
+    engines: Engines
 
     def collect(self) -> Iterator[Metric]:
-        statuses = {s.name: asdict(s.model.engine.status()) for s in self._service.models}
+        numbers = {name: vars(x) | vars(x.counters) for name, x in self.engines.items()}
         for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
             for key, (name, meaning) in table.items():
-                family = kind(name, meaning, labels=["model"])
-                for model, status in statuses.items():
-                    family.add_metric([model], (status | status["counters"])[key])
+                family = kind(name, meaning, labels=self.labels)
+                for engine, values in numbers.items():
+                    family.add_metric(engine, values[key])
                 yield family
-
-    async def metrics(self) -> Response:
-        """Counters and gauges in Prometheus's text format."""
-        return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")

@@ -12,9 +12,9 @@ from pydantic import Field
 from llathe.engine.jobs import Job
 from llathe.engine.requests import Completion, Generate, Token
 from llathe.server import logprobs
-from llathe.server.bodies import Alternatives, Body, Json, Sampling, encode_prompt, split_prompts
+from llathe.server.bodies import Alternatives, Body, Json, Sampling, split_prompts
 from llathe.server.conversation import Conversation, ResponseFormat
-from llathe.server.errors import HttpError, blame, invalid
+from llathe.server.errors import blame, invalid
 from llathe.server.reply import Reply, StreamableReply, event, timings
 from llathe.server.routes import Dialect
 from llathe.server.service import Served, Service
@@ -74,7 +74,7 @@ def complete(service: Service, body: TextCompletion) -> Reply:
         elif body.suffix:
             raise invalid("suffix", "suffix needs a prompt that is a text")
         else:
-            tokens = encode_prompt(tokenizer, prompt)
+            tokens = served.encode("prompt", prompt)
         texts.append(prompt if isinstance(prompt, str) else tokenizer.decode(tokens))
         requests.append(Generate(tokens, options, body.stream))
     return _TextReply(served, body, requests, texts)
@@ -90,6 +90,7 @@ def chat(service: Service, body: ChatCompletion) -> Reply:
         options = replace(options, logprobs=True, top_logprobs=body.top_logprobs)
     if schema := body.forced_call():
         options = replace(options, json_schema=schema)
+    served.check_length("messages", body.kept_text)
     return _ChatReply(served, body, Generate(body.prompt(served.tokenizer), options, body.stream))
 
 
@@ -123,9 +124,6 @@ class _OpenAiReply(StreamableReply):
     def closing(self, completions: list[Completion]) -> bytes:
         usage = self._head | {"choices": []} | self._totals(completions)
         return (event(usage) if self._sends_usage else b"") + b"data: [DONE]\n\n"
-
-    def failure(self, error: HttpError) -> bytes:
-        return event({"error": error.openai()})
 
     def chunk(self, choice: Json, completion: Completion | None = None) -> bytes:
         body = {**self._head, "choices": [choice]}

@@ -6,14 +6,13 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from llathe.errors import RequestError
 from llathe.server import limits
-from llathe.server.app import create_app
-from llathe.server.guard import Access
-from llathe.server.service import Service
 
 LINGER_SECONDS = 3
 """At shutdown, how long clients have to read once the last answer has been computed."""
@@ -34,10 +33,16 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(service: Service, access: Access, listener: socket.socket, banner: str) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the requests that have arrived are answered."""
+def favour_engine() -> None:
+    """Once the models are loaded."""
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.freeze()  # Or each full collection would stop the engine to walk the vocabulary.
+
+
+def serve(app: ASGIApp, load: Callable[[], int], listener: socket.socket, banner: str) -> None:
+    """Until SIGTERM or Ctrl-C, and then until the `load` of unfinished answers has gone."""
     config = uvicorn.Config(
-        create_app(service, access),
+        app,
         # httptools buffers headers without limit, and drops the body of a request that offers h2c.
         http="h11",
         h11_max_incomplete_event_size=limits.HEADER_BYTES,
@@ -49,18 +54,16 @@ def serve(service: Service, access: Access, listener: socket.socket, banner: str
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
-    sys.setswitchinterval(SWITCH_SECONDS)
-    gc.freeze()  # Or each full collection would stop the engine to walk the vocabulary.
     # uvicorn raises the signal again when it has finished, and that is no failure.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     print(banner, file=sys.stderr, flush=True)
-    _Server(config, service).run([listener])
+    _Server(config, load).run([listener])
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    def __init__(self, config: uvicorn.Config, load: Callable[[], int]) -> None:
         super().__init__(config)
-        self._service = service
+        self._load = load
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         dropping = asyncio.create_task(self._drop_stalled())
@@ -73,7 +76,7 @@ class _Server(uvicorn.Server):
         busy = time.monotonic()
         while time.monotonic() < busy + LINGER_SECONDS and not self.force_exit:
             await asyncio.sleep(0.1)
-            busy = time.monotonic() if self._service.load else busy
+            busy = time.monotonic() if self._load() else busy
         await self._drop_all()
 
     async def _drop_all(self) -> None:

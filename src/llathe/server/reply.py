@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable
 from contextlib import ExitStack
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ from llathe.engine.stream import Stream
 from llathe.errors import LlatheError
 from llathe.server.bodies import Json
 from llathe.server.errors import HttpError
-from llathe.server.journal import Entry
+from llathe.server.journal import Entry, Work
 from llathe.server.service import Served
 
 _STREAM_HEADERS = [
@@ -52,12 +53,26 @@ def timings(completion: Completion) -> Json:
     return body
 
 
+async def until_hang_up(answer: Awaitable[None], receive: Receive) -> None:
+    """For a request whose body has been read, so that all that is left to receive is a hang-up."""
+    answering, hang_up = asyncio.ensure_future(answer), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        answering.cancel()
+        hang_up.cancel()
+    await asyncio.wait([answering])
+    if not answering.cancelled():
+        answering.result()
+
+
 class Reply(Response, ABC):
     """A dialect says what is sent. The jobs last as long as the client is there to receive it."""
 
     def __init__(self, served: Served, jobs: list[Job]) -> None:
         super().__init__()
         self.served, self.jobs = served, jobs
+        self._completions: list[Completion] = []
 
     @abstractmethod
     def whole(self, completions: list[Completion]) -> Any:
@@ -65,26 +80,19 @@ class Reply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry: Entry = scope["entry"]
-        entry.model, entry.jobs = self.served.name, self.jobs
-        with ExitStack() as stack:
-            streams = [stack.enter_context(self.served.model.engine.start(j)) for j in self.jobs]
-            answering = asyncio.create_task(self._answer(streams, entry, send))
-            # The body has been read, so all that is left to receive is the hang-up.
-            hang_up = asyncio.ensure_future(receive())
-            try:
-                await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                answering.cancel()
-                hang_up.cancel()
-            # Readers leave before the jobs are cancelled, so that none sees a stream end early.
-            await asyncio.wait([answering])
-            if not answering.cancelled():
-                answering.result()
+        try:
+            with ExitStack() as stack:
+                engine = self.served.model.engine
+                streams = [stack.enter_context(engine.start(job)) for job in self.jobs]
+                # Readers leave before the jobs are cancelled, so that none sees a stream end early.
+                await until_hang_up(self._answer(streams, scope, send), receive)
+        finally:
+            entry.work = Work.of(self.served.name, self.jobs, self._completions, entry.arrived)
 
-    async def _answer(self, streams: list[Stream], entry: Entry, send: Send) -> None:
+    async def _answer(self, streams: list[Stream], scope: Scope, send: Send) -> None:
         for stream in streams:
-            entry.completions += [cast("Completion", item) async for item in stream]
-        response = await asyncio.to_thread(lambda: json_response(self.whole(entry.completions)))
+            self._completions += [cast("Completion", item) async for item in stream]
+        response = await asyncio.to_thread(lambda: json_response(self.whole(self._completions)))
         await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
         await send({"type": "http.response.body", "body": response.body})
 
@@ -106,25 +114,22 @@ class StreamableReply(Reply):
     @abstractmethod
     def ending(self, index: int, completion: Completion) -> bytes: ...
 
-    @abstractmethod
-    def failure(self, error: HttpError) -> bytes: ...
-
     def closing(self, completions: list[Completion]) -> bytes:
         return b""
 
-    async def _answer(self, streams: list[Stream], entry: Entry, send: Send) -> None:
+    async def _answer(self, streams: list[Stream], scope: Scope, send: Send) -> None:
         if not self._streamed:
-            await super()._answer(streams, entry, send)
+            await super()._answer(streams, scope, send)
             return
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._relay(*x, send)) for x in enumerate(streams)]
-            entry.completions = [task.result() for task in tasks]
-            last = self.closing(entry.completions)
+            self._completions = [task.result() for task in tasks]
+            last = self.closing(self._completions)
         except* LlatheError as errors:
             error = HttpError.of(cast("LlatheError", errors.exceptions[0]))
-            entry.status, last = error.status, self.failure(error)
+            scope["entry"].status, last = error.status, event(error.last_event(scope["path"]))
         await send({"type": "http.response.body", "body": last})
 
     async def _relay(self, index: int, stream: Stream, send: Send) -> Completion:

@@ -32,6 +32,11 @@ class Route:
         body: type[Body] = signature(self.handler).parameters["body"].annotation
         return body
 
+    @property
+    def queues(self) -> bool:
+        """Whether it gives the engine work."""
+        return signature(self.handler).return_annotation is Reply
+
 
 class Dialect:
     """A GET handler takes the service and the request. A POST handler takes the service and a
@@ -93,8 +98,11 @@ def _poster(service: Service, routes: list[Route]) -> Callable[..., Any]:
         route, body = next((r, b) for r, b in choices if r.claims is None or r.claims(given))
         return _respond(route.handler(service, body.parse(given)))
 
-    async def endpoint(request: Request) -> Response:
-        data = await _read(request)
+    async def at_once(request: Request) -> Response:
+        return await asyncio.to_thread(handle, await read_body(request))
+
+    async def queued(request: Request) -> Response:
+        data = await read_body(request)
         service.check_room(1)
         service.preparing += 1
         try:
@@ -105,10 +113,10 @@ def _poster(service: Service, routes: list[Route]) -> Callable[..., Any]:
             service.check_room(len(response.jobs))
         return response
 
-    return endpoint
+    return queued if any(route.queues for route in routes) else at_once
 
 
-async def _read(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     data, promised = bytearray(), int(request.headers.get("content-length", 0))
     if promised <= limits.BODY_BYTES:
         async for chunk in request.stream():

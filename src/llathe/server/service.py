@@ -10,13 +10,16 @@ from llathe.api import Model, infill_budget
 from llathe.engine.jobs import Job
 from llathe.engine.options import Options
 from llathe.engine.requests import Generate
+from llathe.engine.status import Status
 from llathe.server import limits
-from llathe.server.bodies import Json
+from llathe.server.bodies import Json, encode_prompt
 from llathe.server.errors import ContextExceededError, HttpError, blame, invalid
 from llathe.text import Tokenizer
 from llathe.text.infill import Infill, InfillPrompt, supports_infill
 
 VERSION = version("llathe")
+_STRIDE, _CUT = 1 << 16, 128
+"""Characters that are counted at a time, and more tokens than a cut between them adds."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,19 @@ class Served:
 
     def options(self, given: Json) -> Options:
         return Options.parse(self.defaults | given)
+
+    def check_length(self, source: str, text: str) -> None:
+        """Refuse a long text as soon as its start fills the context: a MiB takes a second."""
+        tokens = 0
+        for end in range(_STRIDE, len(text), _STRIDE):
+            tokens += len(self.tokenizer.encode(text[end - _STRIDE : end], special=True)) - _CUT
+            if tokens > self.model.context:
+                raise ContextExceededError(source, tokens, self.model.context, counted_all=False)
+
+    def encode(self, source: str, prompt: object) -> list[int]:
+        parts = prompt if isinstance(prompt, list) else [prompt]
+        self.check_length(source, "".join(part for part in parts if isinstance(part, str)))
+        return encode_prompt(self.tokenizer, prompt)
 
     def infill(
         self,
@@ -86,9 +102,12 @@ class Service:
         return [self.completion] if self.chat is self.completion else [self.completion, self.chat]
 
     @property
+    def statuses(self) -> dict[str, Status]:
+        return {served.name: served.model.engine.status() for served in self.models}
+
+    @property
     def load(self) -> int:
-        statuses = [served.model.engine.status() for served in self.models]
-        return self.preparing + sum(status.running + status.waiting for status in statuses)
+        return self.preparing + sum(x.running + x.waiting for x in self.statuses.values())
 
     def pick(self, name: str, default: Served) -> Served:
         return next((served for served in self.models if served.name == name), default)

@@ -87,10 +87,8 @@ def complete(service: Service, body: TabbyCompletion) -> Reply:
         )
     snippets, comment = [], line_comment(body.language)
     if debug.raw_prompt is not None:
-        source, tokens = (
-            "debug_options.raw_prompt",
-            served.tokenizer.encode_prompt(debug.raw_prompt),
-        )
+        source = "debug_options.raw_prompt"
+        tokens = served.encode(source, debug.raw_prompt)
     else:
         source, prefix = "segments", segments.prefix
         if comment and not debug.disable_retrieval_augmented_code_completion:
