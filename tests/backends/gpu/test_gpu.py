@@ -70,6 +70,17 @@ def test_the_cache_grows_with_use_and_keeps_what_it_holds(gpu, monkeypatch, bind
     np.testing.assert_array_equal(got, want[128:])
 
 
+def test_decoding_deep_in_a_long_context(gpu):
+    """Its 256 pages are three in turn, so that filling them is quick."""
+    results = []
+    for backend in (gpu, open_backend("cpu", 1)):
+        with backend.compile(GRAPH, Settings(2**15, 4, compute="f32", kv="f32")) as program:
+            run_in_chunks(program, TOKENS, pages=range(3))
+            span = Span([1], 2**15 - 1, [0, 1, 2] * 85 + [3])
+            results.append(program.run(Batch.of([span])))
+    np.testing.assert_allclose(*results, atol=1e-4 * results[1].std())
+
+
 def test_rows_of_logits_come_in_the_order_asked(gpu):
     batch = Batch.of([Span(TOKENS[:5], 0, [0], 5)])
     with compile_on(gpu) as program:
@@ -77,7 +88,7 @@ def test_rows_of_logits_come_in_the_order_asked(gpu):
         np.testing.assert_array_equal(got, program.run(batch)[[4, 0, 4]])
 
 
-def test_a_decoding_step_makes_nothing_new_and_is_one_submission(gpu, monkeypatch):
+def test_a_decoding_step_allocates_nothing_and_is_one_pass(gpu, monkeypatch):
     with compile_on(gpu) as program:
         program.run(ONE_TOKEN)
         made, encoded = (spy(monkeypatch, gpu.device, name) for name in ("allocate", "encode"))

@@ -165,9 +165,8 @@ class Lowering:
         if node.gate.type == node.up.type:
             return self._multiply(node.x, Matrix((node.gate, node.up), gated=True), node.activation)
         gate = self._multiply(node.x, Matrix((node.gate,)), node.activation)
-        return self._by_float(
-            "multiply", node, gate, other=self._multiply(node.x, Matrix((node.up,)))
-        )
+        up = self._multiply(node.x, Matrix((node.up,)))
+        return self._by_float("multiply", node, gate, other=up)
 
     def _multiply(
         self,

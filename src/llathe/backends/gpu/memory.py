@@ -77,10 +77,7 @@ class CacheLayer:
 
     def grow(self, pages: int) -> None:
         """The old memory is freed before the next layer grows, and kept if this one cannot."""
-        device, head_bytes, old_bytes = (
-            self._device,
-            *(n * self.page_bytes for n in (pages, self.pages)),
-        )
+        device, head_bytes = self._device, pages * self.page_bytes
         together, parts = device.binding_bytes // head_bytes, []
         for first in range(0, self._kv_heads, together):
             heads = min(together, self._kv_heads - first)
@@ -88,16 +85,12 @@ class CacheLayer:
             parts.append(CachePart(buffer, first, heads, pages))
         if self.parts:
             encoder = device.encode()
-            for old, new in zip(
-                _heads(self.parts, old_bytes), _heads(parts, head_bytes), strict=True
-            ):
-                encoder.copy_buffer_to_buffer(*old, *new, old_bytes)
+            for old, new in zip(self._heads(self.parts), self._heads(parts), strict=True):
+                encoder.copy_buffer_to_buffer(*old, *new, self.pages * self.page_bytes)
             device.submit(encoder.finish())
             device.wait()
-            for part in self.parts:
-                part.cache.destroy()
         self.parts, self.pages = parts, pages
 
-
-def _heads(parts: list[CachePart], head_bytes: int) -> list[tuple[wgpu.GPUBuffer, int]]:
-    return [(part.cache, head * head_bytes) for part in parts for head in range(part.heads)]
+    def _heads(self, parts: list[CachePart]) -> list[tuple[wgpu.GPUBuffer, int]]:
+        """Where each one starts."""
+        return [(p.cache, h * p.pages * self.page_bytes) for p in parts for h in range(p.heads)]

@@ -91,6 +91,7 @@ def ceil_div(size: int, unit: int) -> int:
 
 @cache
 def _templates() -> jinja2.Environment:
+    """They see this module's constants."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "shaders"),
         line_statement_prefix="#",

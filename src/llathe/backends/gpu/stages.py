@@ -67,7 +67,10 @@ class ByRow(Stage):
 
 @dataclass(frozen=True)
 class Multiply(Stage):
-    """With `norm`, a single row is normalized here, from the argument `raw`."""
+    """With `norm`, a single row is normalized here, from the argument `raw`.
+
+    Tokens vary fastest in the grid, so workgroups that read the same weights run together.
+    """
 
     type: TensorType
     part: MatrixPart
@@ -125,13 +128,9 @@ class Attend(Stage):
                 cost = (part.heads * each for each in self._cost_of_a_head(tasks))
                 listed = arguments | {"tasks": self.section + index, "height": tasks.height}
                 yield Launch(self.name, shader, listed, grid, *cost)
-        shader = Shader.of("attention_merge")
-        grid = (
-            ceil_div(split.height * heads.chunks, ROW_THREADS),
-            len(split.records),
-            heads.kv_heads,
-        )
-        yield Launch("attention_merge", shader, listed, grid)
+        workgroups = ceil_div(split.height * heads.chunks, ROW_THREADS)
+        grid = (workgroups, len(split.records), heads.kv_heads)
+        yield Launch("attention_merge", Shader.of("attention_merge"), listed, grid)
 
     def _cost_of_a_head(self, tasks: Tasks) -> tuple[int, int]:
         window, cached, pairs = self.heads.window, 0, 0

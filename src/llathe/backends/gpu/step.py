@@ -110,10 +110,8 @@ class Step:
         split = Tasks(min(heads.group if decoding else 8, 8, heads.tallest))
         partials = 0
         for run in runs:
-            rows, first = (
-                run.length * heads.group,
-                max(0, run.position + 1 - heads.window) // SEGMENT,
-            )
+            rows = run.length * heads.group
+            first = max(0, run.position + 1 - heads.window) // SEGMENT
             segments = ceil_div(run.position + run.length, SEGMENT) - first
             fits = (partials + rows * segments) * heads.partial_bytes <= room
             few = run.length <= SPLIT_TOKENS and len(split.records) + rows <= MOST_TASKS

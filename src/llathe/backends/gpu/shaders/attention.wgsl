@@ -9,6 +9,9 @@
 # set scored = height // keys
 # set teams = PAGE_SIZE // chunks
 # set summed = (height + teams - 1) // teams
+# macro score(r, k)
+scores[{{ r * keys + k }}]
+{%- endmacro %}
 # include "softmax.wgsl"
 # include "threads.wgsl"
 # include "cache.wgsl"
@@ -41,7 +44,7 @@ fn raise_peak(builtins: Thread, row: u32, score: f32) {
 # if subgroups
     if builtins.lanes <= LANES {  // Then the whole subgroup has the same row.
         bits = subgroupMax(bits);
-        if builtins.lane != 0 {
+        if builtins.lane != subgroupBroadcastFirst(builtins.lane) {
             return;
         }
     }
@@ -67,15 +70,33 @@ fn masked(score: f32, query: u32, key: u32) -> f32 {
     return score;
 }
 
+fn weight_of(score: f32, peak: f32) -> f32 {
+    return select(exp(score - peak), 0, bitcast<u32>(score) == bitcast<u32>(f32(FLOOR)));
+}
+
+fn rescaled(part: Partial, peak: f32) -> Partial {
+    let factor = shrinkage(part.peak, peak);
+    return Partial(part.sum * factor, peak, part.mass * factor);
+}
+
+fn with_value(part: Partial, weight: f32, value: Chunk) -> Partial {
+    return Partial(add_scaled(weight, value, part.sum), part.peak, part.mass + weight);
+}
+
 @compute @workgroup_size(PAGE)
 fn main(@builtin(workgroup_id) id: vec3u, builtins: Thread) {
     let thread = index_of(builtins);
     let task = task_at(id.x);
     let head = given.first_head + id.z;
-    let lane = thread % LANES;
+# for k in range(keys)
+    let slot{{ k }} = thread % LANES + {{ k }} * LANES;
+# endfor
     let scored = thread / LANES * SCORED;
     let chunk = thread % CHUNKS;
     let summed = thread / CHUNKS * SUMMED;
+# for r in range(summed)
+    let sum{{ r }} = min(summed + {{ r }}, HEIGHT - 1);
+# endfor
 
     // Rows past the sequence's end repeat its last. No row sees a key outside start..stop.
     let last_row = min(task.first_row + HEIGHT, task.rows) - 1;
@@ -107,45 +128,49 @@ fn main(@builtin(workgroup_id) id: vec3u, builtins: Thread) {
         for (var base = max(start / PAGE * PAGE, segment * SEGMENT); base < end; base += PAGE) {
             let page = entry(PAGES, task.table + base / PAGE);
 
-            var scores = array<array<f32, KEYS>, SCORED>();
-            for (var c = 0u; c < select(0, CHUNKS, base + lane < stop); c++) {
+            // Score the page's keys.
+            var scores = array<f32, SCORED * KEYS>();
+            for (var c = 0u; c < select(0, CHUNKS, base + slot0 < stop); c++) {
 # for k in range(keys)
-                let key{{ k }} = load(place_of(id.z, page, lane + {{ k }} * LANES, c, false));
+                let key{{ k }} = load(place_of(id.z, page, slot{{ k }}, c, false));
 # endfor
 # for r in range(scored)
                 let q{{ r }} = turned[query{{ r }} + c];
 #   for k in range(keys)
-                scores[{{ r }}][{{ k }}] = add_products(q{{ r }}, key{{ k }}, scores[{{ r }}][{{ k }}]);
+                {{ score(r, k) }} = add_products(q{{ r }}, key{{ k }}, {{ score(r, k) }});
 #   endfor
 # endfor
             }
 # for r in range(scored)
             var best{{ r }} = FLOOR;
 #   for k in range(keys)
-            let score{{ r }}_{{ k }} = masked(scores[{{ r }}][{{ k }}], position{{ r }}, base + lane + {{ k }} * LANES);
-            best{{ r }} = max(best{{ r }}, score{{ r }}_{{ k }});
+            {{ score(r, k) }} = masked({{ score(r, k) }}, position{{ r }}, base + slot{{ k }});
+            best{{ r }} = max(best{{ r }}, {{ score(r, k) }});
 #   endfor
             raise_peak(builtins, scored + {{ r }}, best{{ r }});
 # endfor
             workgroupBarrier();
 
+            // Weigh them, and bring what has been summed so far to the new peaks.
 # for r in range(scored)
             let peak{{ r }} = peak_of(scored + {{ r }});
 #   for k in range(keys)
-            weights[scored + {{ r }}][lane + {{ k }} * LANES] = weight_of(score{{ r }}_{{ k }}, peak{{ r }});
+            weights[scored + {{ r }}][slot{{ k }}] = weight_of({{ score(r, k) }}, peak{{ r }});
 #   endfor
 # endfor
 # for r in range(summed)
-            parts[{{ r }}] = rescaled(parts[{{ r }}], peak_of(min(summed + {{ r }}, HEIGHT - 1)));
+            parts[{{ r }}] = rescaled(parts[{{ r }}], peak_of(sum{{ r }}));
 # endfor
             workgroupBarrier();
 
+            // Sum its values, with four loads in flight.
             let slots = select(0, min(stop - base, PAGE), summed < HEIGHT);
             for (var slot = (max(start, base) - base) / 4 * 4; slot < slots; slot += 4) {
 # for k in range(4)
                 let value{{ k }} = load(place_of(id.z, page, slot + {{ k }}, chunk, true));
 #   for r in range(summed)
-                parts[{{ r }}] = with_value(parts[{{ r }}], weights[min(summed + {{ r }}, HEIGHT - 1)][slot + {{ k }}], value{{ k }});
+                let w{{ r }}_{{ k }} = weights[sum{{ r }}][slot + {{ k }}];
+                parts[{{ r }}] = with_value(parts[{{ r }}], w{{ r }}_{{ k }}, value{{ k }});
 #   endfor
 # endfor
             }
@@ -171,17 +196,4 @@ fn main(@builtin(workgroup_id) id: vec3u, builtins: Thread) {
         finish(task, head, task.first_row + summed + {{ r }}, chunk, totals[{{ r }}]);
     }
 # endfor
-}
-
-fn weight_of(score: f32, peak: f32) -> f32 {
-    return select(exp(score - peak), 0, bitcast<u32>(score) == bitcast<u32>(f32(FLOOR)));
-}
-
-fn rescaled(part: Partial, peak: f32) -> Partial {
-    let factor = shrinkage(part.peak, peak);
-    return Partial(part.sum * factor, peak, part.mass * factor);
-}
-
-fn with_value(part: Partial, weight: f32, value: Chunk) -> Partial {
-    return Partial(add_scaled(weight, value, part.sum), part.peak, part.mass + weight);
 }

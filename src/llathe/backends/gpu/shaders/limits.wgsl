@@ -9,12 +9,17 @@ var<storage, read_write> out: array<f32>;
 @compute @workgroup_size(256)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {
 # for chain in range(chains)
-    var sum{{ chain }} = vec4f({{ 0 if reads else "4 * thread + vec4u(0, 1, 2, 3) + %d" % (1024 * chain) }});
+#   if reads
+    var sum{{ chain }} = vec4f();
+#   else
+    var sum{{ chain }} = vec4f(4 * ({{ chain }} * 256 + thread) + vec4u(0, 1, 2, 3));
+#   endif
 # endfor
     for (var turn = 0u; turn < given.rounds; turn++) {
+        let start = (id.x * given.rounds + turn) * {{ chains }} * 256;
 # for chain in range(chains)
 #   if reads
-        sum{{ chain }} += memory[((id.x * given.rounds + turn) * {{ chains }} + {{ chain }}) * 256 + thread];
+        sum{{ chain }} += memory[start + {{ chain }} * 256 + thread];
 #   else
 #     for _ in range(depth)
         sum{{ chain }} = fma(sum{{ chain }}, vec4(given.factor), vec4(1.0));
@@ -22,5 +27,6 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
 #   endif
 # endfor
     }
-    out[id.x * 256 + thread] = dot({% for chain in range(chains) %}sum{{ chain }} + {% endfor %}0, vec4(1.0));
+    let total = {% for chain in range(chains) %}sum{{ chain }} + {% endfor %}0;
+    out[id.x * 256 + thread] = dot(total, vec4(1.0));
 }

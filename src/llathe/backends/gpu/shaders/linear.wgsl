@@ -60,7 +60,8 @@ fn store(token: u32, local_quad: u32, sum: vec4f) {
     }
     y = activate(y);
     if given.gated != 0 {  // A quad is two rows of the gate, and then the same two of the other.
-        out[start + quad] = select(vec2f(), y.xy * sum.zw, 2 * quad + vec2u(0, 1) < vec2(given.width));
+        let inside = 2 * quad + vec2u(0, 1) < vec2(given.width);
+        out[start + quad] = select(vec2f(), y.xy * sum.zw, inside);
         return;
     }
     if given.residual.y != 0 {

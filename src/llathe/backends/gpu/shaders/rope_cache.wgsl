@@ -76,11 +76,10 @@ fn nearest_half(x: vec4f) -> vec4f {
 // cached as zero, and its key as NaN, which the mask can hide.
 fn store(place: Place, x: Chunk, spoiled: bool, scale: f32) {
     let blank = select(0xFFFFFFFFu, 0, place.is_value);
-# if kv == "f32"
     let nothing = bitcast<vec4f>(vec4(blank));
+# if kv == "f32"
     cache[place.codes] = Chunk(select(x[0], nothing, spoiled), select(x[1], nothing, spoiled));
 # elif kv == "f16" and f16
-    let nothing = bitcast<vec4f>(vec4(blank));
     cache[place.codes] = Stored(
         vec4<f16>(select(nearest_half(x[0]), nothing, spoiled)),
         vec4<f16>(select(nearest_half(x[1]), nothing, spoiled)),
@@ -88,7 +87,8 @@ fn store(place: Place, x: Chunk, spoiled: bool, scale: f32) {
 # elif kv == "f16"
     let a = nearest_half(x[0]);
     let b = nearest_half(x[1]);
-    let words = vec4(pack2x16float(a.xy), pack2x16float(a.zw), pack2x16float(b.xy), pack2x16float(b.zw));
+    let low = vec2(pack2x16float(a.xy), pack2x16float(a.zw));
+    let words = vec4(low, pack2x16float(b.xy), pack2x16float(b.zw));
     cache[place.codes] = select(words, vec4(blank), spoiled);
 # elif kv == "bf16"
     var words = vec4u();
@@ -117,7 +117,8 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     }
     if member < given.group {
         let row = (head * count(TOKENS) + token) * given.group + member;
-        turned[row * CHUNKS + chunk] = chunk_of(QUERY, token, head * given.group + member, chunk) * given.scale;
+        let query = chunk_of(QUERY, token, head * given.group + member, chunk);
+        turned[row * CHUNKS + chunk] = query * given.scale;
         return;
     }
 

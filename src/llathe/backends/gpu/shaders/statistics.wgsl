@@ -8,6 +8,7 @@ fn workgroup_sum(builtins: Thread, term: f32) -> f32 {
     var sum = term;
     var stride = 1u;
 # if subgroups
+    workgroupBarrier();  // The threads may have parted in a loop, and shuffles need them all.
     for (; stride < builtins.lanes; stride *= 2) {
         sum += subgroupShuffleXor(sum, stride);
     }
