@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from llathe.errors import LlatheError, ModelError, RequestError
+from llathe.text.checks import check_text
 from llathe.text.special import Spellings
 from llathe.text.tools import template_calls
 
@@ -13,19 +14,6 @@ if TYPE_CHECKING:
     import jinja2
 
 Message = Mapping[str, Any]
-
-
-def check_text(text: object, name: str) -> str:
-    if not isinstance(text, str):
-        raise RequestError(f"{name} must be a string, not {type(text).__name__}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(
-            f"{name} is not valid Unicode: it has the lone surrogate "
-            f"U+{ord(text[error.start]):04X} at character {error.start}"
-        ) from None
-    return text
 
 
 class ChatTemplate:

@@ -9,7 +9,7 @@ import numpy as np
 
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
-from llathe.text.chat import check_text
+from llathe.text.checks import check_text
 from llathe.text.gbnf import to_lark
 from llathe.text.tokenizer import Tokenizer
 

@@ -1,8 +1,7 @@
 """The vocabulary of a Hugging Face folder, gathered from its many small files."""
 
-import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,22 +10,12 @@ import regex
 
 from llathe.errors import ModelError
 from llathe.formats.fields import Fields
+from llathe.text.metadata import write_metadata
+from llathe.text.pipeline import Json, read_pipeline
 from llathe.text.sentencepiece import read_sentencepiece
-from llathe.text.splitters import DIGIT, GPT2_WORDS, Splitter, find_splitter
-from llathe.text.vocabulary import (
-    ROLES,
-    SPACE,
-    Kind,
-    Prefix,
-    Vocabulary,
-    padding_token,
-    write_metadata,
-)
+from llathe.text.splitters import Splitter, find_splitter
+from llathe.text.vocabulary import ROLES, SPACE, Kind, Vocabulary, list_tokens
 
-Json = dict[str, Any]
-
-_MOST_TOKENS = 1 << 22
-_PREFIXES = {"always": Prefix.UNLESS_SPACED, "first": Prefix.FIRST, "never": Prefix.NEVER}
 # Many models leave control tokens of these shapes unmarked.
 _LOOKS_CONTROL = re.compile(r"<[|\uff5c].*[|\uff5c]>|<unused\d+>")
 
@@ -39,7 +28,7 @@ def read_folder(folder: Path, splitter: Splitter | None = None) -> Vocabulary:
         added = [{"id": i, "content": t} for t, i in _json(folder / "added_tokens.json").items()]
         if (folder / "tokenizer.json").exists():
             pipeline = _json(folder / "tokenizer.json")
-            vocabulary, added = _read_pipeline(pipeline, splitter), pipeline.get("added_tokens", [])
+            vocabulary, added = read_pipeline(pipeline, splitter), pipeline.get("added_tokens", [])
         elif (folder / "tokenizer.model").exists():
             vocabulary = read_sentencepiece(folder / "tokenizer.model")
         elif (folder / "vocab.json").exists():
@@ -75,99 +64,20 @@ def _scores(tokens: Sequence[str], merges: Sequence[str], folder: Path) -> list[
     return [scores.get(token, -1e9) for token in tokens]
 
 
-def _read_pipeline(pipeline: Json, splitter: Splitter | None) -> Vocabulary:
-    """tokenizer.json describes a pipeline. A step that is not understood is refused."""
-    model = pipeline["model"]
-    if "merges" not in model or model.get("end_of_word_suffix"):
-        raise ModelError(f"tokenizer.json has an unsupported {model.get('type', 'BPE')} model")
-    options: Json = {}
-    patterns: list[str] = []
-    byte_level, escapes_spaces = model.get("byte_level", False), False
-    stages = ("normalizer", "piece_normalizer", "pre_tokenizer")
-    for step in _steps([pipeline.get(stage) for stage in stages]):
-        match step:
-            case {"type": "NFC" | "NFD" | "NFKC" | "NFKD" as form}:
-                options["normal_form"] = form
-            case {"type": "Prepend", "prepend": "▁"}:
-                options["prefix"] = Prefix.ALWAYS
-            case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
-                escapes_spaces = True
-            case {"type": "Split", "pattern": {"String": " "}} if escapes_spaces:
-                pass  # No space is left to split at.
-            case {"type": "Metaspace", "replacement": "▁"} if not step.get("split"):
-                escapes_spaces = True
-                usual = "always" if step.get("add_prefix_space", True) else "never"
-                options["prefix"] = _PREFIXES[
-                    step.get("prepend_scheme") or step.get("prepend") or usual
-                ]
-            case {"type": "Split", "pattern": {"Regex": str(pattern)}} if _keeps_matches(step):
-                patterns.append(regex.compile(pattern).pattern)
-            case {"type": "Digits"}:
-                patterns.append(DIGIT if step.get("individual_digits") else f"{DIGIT}+")
-            case {"type": "ByteLevel"}:
-                byte_level = True
-                patterns += [GPT2_WORDS] if step.get("use_regex", True) else []
-                if step.get("add_prefix_space"):
-                    options["prefix"] = Prefix.UNLESS_SPACED
-            case _:
-                raise ModelError(f"tokenizer.json has an unsupported step: {json.dumps(step):.200}")
-    if byte_level:
-        options["splitter"] = splitter or Splitter(
-            tuple(patterns), bool(model.get("ignore_merges"))
-        )
-    elif patterns or not escapes_spaces:
-        raise ModelError("tokenizer.json is neither byte-level BPE nor SentencePiece")
-
-    tokens, kinds = _by_id({index: token for token, index in model["vocab"].items()})
-    if not byte_level:
-        for byte in range(256):
-            if (index := model["vocab"].get(f"<0x{byte:02X}>")) is not None:
-                kinds[index] = Kind.BYTE
-    for step in _steps([pipeline.get("post_processor")]):
-        if first := step.get("single", [{}])[0].get("SpecialToken"):
-            options["roles"] = {"bos": step["special_tokens"][first["id"]]["ids"][0]}
-            options["wants_bos"] = True
-    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
-    return Vocabulary(tokens=tokens, kinds=kinds, merges=merges, **options)
-
-
 def _read_vocab_and_merges(folder: Path, splitter: Splitter | None) -> Vocabulary:
     """The oldest layout, which does not say how text is split."""
-    tokens, kinds = _by_id({index: token for token, index in _json(folder / "vocab.json").items()})
+    tokens, kinds = list_tokens(
+        {index: token for token, index in _json(folder / "vocab.json").items()}
+    )
     lines = (folder / "merges.txt").read_text("utf-8").splitlines()
     merges = [line for line in lines if not line.startswith("#version")]
     splitter = splitter or find_splitter(None, tokens)
     return Vocabulary(tokens=tokens, kinds=kinds, merges=merges, splitter=splitter)
 
 
-def _steps(stages: list[Json | None]) -> Iterator[Json]:
-    for stage in filter(None, stages):
-        if stage["type"] == "Sequence":
-            yield from _steps(next(value for key, value in stage.items() if key != "type"))
-        else:
-            yield stage
-
-
-def _keeps_matches(split: Json) -> bool:
-    """The second form is used with patterns that match all of a text."""
-    return (split["behavior"], split["invert"]) in [("Isolated", False), ("Removed", True)]
-
-
-def _by_id(tokens: Mapping[int, str]) -> tuple[list[str], list[int]]:
-    """Tokens and their kinds as lists, with padding in any gaps."""
-    if not 0 <= min(tokens) <= max(tokens) < _MOST_TOKENS:
-        raise ValueError(f"token ids run from {min(tokens)} to {max(tokens)}")
-    ids = range(max(tokens) + 1)
-    normal, unused = int(Kind.NORMAL), int(Kind.UNUSED)
-    return (
-        [tokens[index] if index in tokens else padding_token(index) for index in ids],
-        [normal if index in tokens else unused for index in ids],
-    )
-
-
 def _add_tokens(vocabulary: Vocabulary, added: list[Json]) -> Vocabulary:
     spelled = {token["id"]: str(token["content"]) for token in added}
-    tokens, kinds = _by_id(dict(enumerate(vocabulary.tokens)) | spelled)
+    tokens, kinds = list_tokens(dict(enumerate(vocabulary.tokens)) | spelled)
     kinds[: len(vocabulary.kinds)] = vocabulary.kinds
     for token in added:
         if token.get("special") or _LOOKS_CONTROL.fullmatch(token["content"]):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llathe.errors import RequestError
-from llathe.text.chat import check_text
+from llathe.text.checks import check_text
 from llathe.text.infill_formats import DECLARED, FORMATS, MARKER, Format
 from llathe.text.tokenizer import Tokenizer
 from llathe.text.trimming import encode_enough, keep_end, keep_start

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 from llathe.errors import RequestError
-from llathe.text.chat import check_text
+from llathe.text.checks import check_text
 from llathe.text.reply import TAGS
 from llathe.text.tokenizer import Tokenizer
 

@@ -9,12 +9,14 @@ from typing import Any
 from llathe.errors import RequestError
 from llathe.formats.checkpoint import Checkpoint
 from llathe.text.bpe import Encoder, token_bytes
-from llathe.text.chat import ChatTemplate, Message, check_text
+from llathe.text.chat import ChatTemplate, Message
+from llathe.text.checks import check_text
 from llathe.text.folder import read_folder
+from llathe.text.metadata import read_metadata
 from llathe.text.special import Spellings, unescape
 from llathe.text.splitters import chosen_splitter
 from llathe.text.tools import tool_names
-from llathe.text.vocabulary import SPACE, Kind, Prefix, Vocabulary, padding_token, read_metadata
+from llathe.text.vocabulary import SPACE, Kind, Prefix, Vocabulary, padding_token
 
 # Files often declare only one of their end tokens, and give the others the wrong type.
 _ENDS = frozenset(

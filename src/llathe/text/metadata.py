@@ -1,0 +1,132 @@
+"""A vocabulary as GGUF's `tokenizer.*` keys, read and written."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from llathe.errors import ModelError
+from llathe.text.splitters import Splitter, find_splitter, splitter_name
+from llathe.text.vocabulary import ROLES, Kind, Prefix, Vocabulary, padding_token
+
+T = TypeVar("T")
+
+_END_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_INFILL_ROLES = (("fim_pre", "prefix"), ("fim_suf", "suffix"), ("fim_mid", "middle"))
+
+
+def read_metadata(metadata: Mapping[str, Any], splitter: Splitter | None = None) -> Vocabulary:
+    """The vocabulary of a GGUF file. `splitter` overrides the one that it names."""
+    model = _scalar(metadata, "ggml.model", str)
+    if model in (None, "none", "no_vocab"):
+        raise ModelError("the model has no vocabulary (tokenizer.ggml.model)")
+    if model not in ("gpt2", "llama"):
+        raise ModelError(
+            f"the tokenizer {model!r} is not supported, "
+            "only byte-level BPE ('gpt2') and SentencePiece ('llama')"
+        )
+    tokens = _strings(metadata, "ggml.tokens")
+    if not tokens:
+        raise ModelError("the model's vocabulary has no tokens")
+    kinds = _numbers(metadata, "ggml.token_type", len(tokens), Kind.NORMAL)
+
+    def token_id(role: str, default: int | None = None) -> int | None:
+        index = _scalar(metadata, f"ggml.{role}_token_id", int)
+        index = default if index is None else index
+        # Converters write -1, as an unsigned number, for "none".
+        return index if index is not None and 0 <= index < len(tokens) else None
+
+    if model == "gpt2":
+        splitter = splitter or find_splitter(_scalar(metadata, "ggml.pre", str), tokens)
+        merges, scores = _strings(metadata, "ggml.merges"), []
+        prefix, wants_bos, usual = Prefix.NEVER, splitter.wants_bos, {}
+    else:
+        splitter = None
+        merges, scores = None, _numbers(metadata, "ggml.scores", len(tokens), 0)
+        spaced = _scalar(metadata, "ggml.add_space_prefix", bool) is not False
+        prefix = Prefix.ALWAYS if spaced else Prefix.NEVER
+        wants_bos, usual = True, {"unk": 0, "bos": 1, "eos": 2}
+    roles = {role: token_id(key, usual.get(role)) for role, key in ROLES.items()}
+    declared = (token_id(role, token_id(older)) for role, older in _INFILL_ROLES)
+    infill = [index for index in declared if index is not None]
+    add_bos = _scalar(metadata, "ggml.add_bos_token", bool)
+    return Vocabulary(
+        tokens=tokens,
+        kinds=kinds,
+        splitter=splitter,
+        merges=merges,
+        scores=scores,
+        prefix=prefix,
+        strip_after=_phi3_strips(str(metadata.get("general.name")), tokens),
+        roles={role: index for role, index in roles.items() if index is not None},
+        other_ends=[index for index in map(token_id, _END_ROLES) if index is not None],
+        infill=infill if len(infill) == len(_INFILL_ROLES) else (),
+        wants_bos=wants_bos if add_bos is None else add_bos,
+        chat_template=_scalar(metadata, "chat_template", str),
+        tool_template=_scalar(metadata, "chat_template.tool_use", str),
+    )
+
+
+def write_metadata(vocabulary: Vocabulary, size: int) -> dict[str, Any]:
+    """GGUF's `tokenizer.*` keys, with exactly `size` tokens."""
+    if Kind.NORMAL in vocabulary.kinds[size:]:
+        raise ModelError(
+            f"the tokenizer has {len(vocabulary.tokens)} tokens, but the model only {size}"
+        )
+    padding = range(len(vocabulary.tokens), size)
+    keys: dict[str, Any] = {
+        "tokens": [*vocabulary.tokens[:size], *map(padding_token, padding)],
+        "token_type": np.array([*vocabulary.kinds[:size], *[Kind.UNUSED] * len(padding)], np.int32),
+        "add_bos_token": vocabulary.wants_bos,
+    }
+    if vocabulary.splitter is None:
+        scores = np.array([*vocabulary.scores[:size], *[0] * len(padding)], np.float32)
+        spaced = vocabulary.prefix is not Prefix.NEVER
+        keys |= {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": spaced}
+    else:
+        name = splitter_name(vocabulary.splitter)
+        keys |= {"model": "gpt2", "pre": name, "merges": vocabulary.merges}
+    ids = {ROLES[role]: index for role, index in vocabulary.roles.items()}
+    ids |= zip(("eot", "eom"), vocabulary.other_ends, strict=False)
+    keys |= {f"{role}_token_id": index for role, index in ids.items() if index < size}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    if vocabulary.chat_template:
+        metadata["tokenizer.chat_template"] = vocabulary.chat_template
+    if vocabulary.tool_template:
+        metadata["tokenizer.chat_template.tool_use"] = vocabulary.tool_template
+    return metadata
+
+
+def _phi3_strips(name: str, tokens: Sequence[str]) -> frozenset[int]:
+    """Phi-3's role markers swallow the newline after them. GGUF has no key to say so."""
+    if "phi3" not in name.lower().replace("-", ""):
+        return frozenset()
+    return frozenset(
+        index
+        for index, token in enumerate(tokens)
+        if token.startswith(("<|", "</s>")) and token != "<|endoftext|>"
+    )
+
+
+def _scalar(metadata: Mapping[str, Any], key: str, kind: type[T]) -> T | None:
+    value = metadata.get(f"tokenizer.{key}")
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is not None and not isinstance(value, kind):
+        raise ModelError(f"tokenizer.{key} should be {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def _strings(metadata: Mapping[str, Any], key: str) -> list[str]:
+    value = metadata.get(f"tokenizer.{key}")
+    if not isinstance(value, list) or not set(map(type, value)) <= {str}:
+        raise ModelError(f"tokenizer.{key} is missing or is not a list of strings")
+    return value
+
+
+def _numbers(metadata: Mapping[str, Any], key: str, count: int, default: int) -> list[Any]:
+    value = metadata.get(f"tokenizer.{key}")
+    if value is None:
+        return [default] * count
+    if not isinstance(value, np.ndarray) or value.shape != (count,):
+        raise ModelError(f"tokenizer.{key} should hold a number for each of the {count} tokens")
+    return list(value.tolist())

@@ -1,0 +1,84 @@
+"""Hugging Face's tokenizer.json, which describes a tokenizer as a pipeline of steps."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import regex
+
+from llathe.errors import ModelError
+from llathe.text.splitters import DIGIT, GPT2_WORDS, Splitter
+from llathe.text.vocabulary import Kind, Prefix, Vocabulary, list_tokens
+
+Json = dict[str, Any]
+
+_PREFIXES = {"always": Prefix.UNLESS_SPACED, "first": Prefix.FIRST, "never": Prefix.NEVER}
+
+
+def read_pipeline(pipeline: Json, splitter: Splitter | None) -> Vocabulary:
+    """A step that is not understood is refused. `splitter` overrides a byte-level one's own."""
+    model = pipeline["model"]
+    if "merges" not in model or model.get("end_of_word_suffix"):
+        raise ModelError(f"tokenizer.json has an unsupported {model.get('type', 'BPE')} model")
+    options: Json = {}
+    patterns: list[str] = []
+    byte_level, escapes_spaces = model.get("byte_level", False), False
+    stages = ("normalizer", "piece_normalizer", "pre_tokenizer")
+    for step in _steps([pipeline.get(stage) for stage in stages]):
+        match step:
+            case {"type": "NFC" | "NFD" | "NFKC" | "NFKD" as form}:
+                options["normal_form"] = form
+            case {"type": "Prepend", "prepend": "▁"}:
+                options["prefix"] = Prefix.ALWAYS
+            case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+                escapes_spaces = True
+            case {"type": "Split", "pattern": {"String": " "}} if escapes_spaces:
+                pass  # No space is left to split at.
+            case {"type": "Metaspace", "replacement": "▁"} if not step.get("split"):
+                escapes_spaces = True
+                usual = "always" if step.get("add_prefix_space", True) else "never"
+                options["prefix"] = _PREFIXES[
+                    step.get("prepend_scheme") or step.get("prepend") or usual
+                ]
+            case {"type": "Split", "pattern": {"Regex": str(pattern)}} if _keeps_matches(step):
+                patterns.append(regex.compile(pattern).pattern)
+            case {"type": "Digits"}:
+                patterns.append(DIGIT if step.get("individual_digits") else f"{DIGIT}+")
+            case {"type": "ByteLevel"}:
+                byte_level = True
+                patterns += [GPT2_WORDS] if step.get("use_regex", True) else []
+                if step.get("add_prefix_space"):
+                    options["prefix"] = Prefix.UNLESS_SPACED
+            case _:
+                raise ModelError(f"tokenizer.json has an unsupported step: {json.dumps(step):.200}")
+    if byte_level:
+        options["splitter"] = splitter or Splitter(
+            tuple(patterns), bool(model.get("ignore_merges"))
+        )
+    elif patterns or not escapes_spaces:
+        raise ModelError("tokenizer.json is neither byte-level BPE nor SentencePiece")
+
+    tokens, kinds = list_tokens({index: token for token, index in model["vocab"].items()})
+    if not byte_level:
+        for byte in range(256):
+            if (index := model["vocab"].get(f"<0x{byte:02X}>")) is not None:
+                kinds[index] = Kind.BYTE
+    for step in _steps([pipeline.get("post_processor")]):
+        if first := step.get("single", [{}])[0].get("SpecialToken"):
+            options["roles"] = {"bos": step["special_tokens"][first["id"]]["ids"][0]}
+            options["wants_bos"] = True
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
+    return Vocabulary(tokens=tokens, kinds=kinds, merges=merges, **options)
+
+
+def _steps(stages: list[Json | None]) -> Iterator[Json]:
+    for stage in filter(None, stages):
+        if stage["type"] == "Sequence":
+            yield from _steps(next(value for key, value in stage.items() if key != "type"))
+        else:
+            yield stage
+
+
+def _keeps_matches(split: Json) -> bool:
+    """The second form is used with patterns that match all of a text."""
+    return (split["behavior"], split["invert"]) in [("Isolated", False), ("Removed", True)]
