@@ -52,6 +52,22 @@ def test_the_cache_is_exact_to_the_token_and_changes_nothing(model, shared):
         assert answer(again) == answer(plain) == answer(done)
 
 
+def test_the_cache_rewinds_to_a_point_that_the_sliding_window_has_passed(tmp_path):
+    path = write_tiny_gguf(tmp_path / "near.gguf", metadata={"llama.attention.sliding_window": 16})
+    first = [n % 200 for n in range(300)]
+    with llathe.load(path, threads=1) as model:
+        model.generate(first, **SEEDED)
+        again, plain = (model.generate([*first[:50], 250], **SEEDED, **x) for x in ({}, PLAIN))
+    assert (again.cached_tokens, answer(again)) == (50, answer(plain))
+
+
+def test_residuals_beyond_half_floats_keep_their_values(tmp_path):
+    large = {name: 1e6 * x for name, x in tiny_weights().items() if "_down" in name}
+    path = write_tiny_gguf(tmp_path / "large.gguf", tensors=large)
+    with llathe.load(path) as model, llathe.load(path, device="reference") as reference:
+        np.testing.assert_allclose(model.logits(range(9)), reference.logits(range(9)), atol=1e-2)
+
+
 def test_an_answer_is_cached_for_the_next_turn_unless_there_is_no_budget(path):
     for mib, cached in ((None, 3 + 19), (0, 0)):
         with llathe.load(path, cache_mib=mib) as model:
