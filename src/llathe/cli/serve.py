@@ -1,6 +1,5 @@
 """`llathe serve`."""
 
-import logging
 import sys
 from ipaddress import ip_address
 from pathlib import Path
@@ -122,8 +121,6 @@ def command(
         "progress": True,
     }
     recipe = Recipe(source, chat_model, alias, splitter, settings, defaults, max_queue, warm_up)
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("llathe").setLevel(logging.INFO)
 
     with listen(host, port) as listener:
         address, port = listener.getsockname()[:2]

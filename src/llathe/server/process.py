@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import socket
 import sys
@@ -54,6 +55,8 @@ def serve(app: ASGIApp, load: Callable[[], int], listener: socket.socket, banner
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("llathe").setLevel(logging.INFO)
     # uvicorn raises the signal again when it has finished, and that is no failure.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     print(banner, file=sys.stderr, flush=True)

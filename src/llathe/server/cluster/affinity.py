@@ -46,10 +46,8 @@ def _opening(body: Json) -> object:
     """What comes first in the prompt, and stays while a conversation or a file grows."""
     match body:
         case {"messages": list(messages)}:
-            asks = (
-                i for i, x in enumerate(messages) if type(x) is dict and x.get("role") == "user"
-            )
-            return messages[: next(asks, 0) + 1]
+            roles = [isinstance(message, dict) and message.get("role") for message in messages]
+            return messages[: roles.index("user") + 1] if "user" in roles else messages
         case {"debug_options": {"raw_prompt": str(text)}} | {"segments": {"prefix": text}}:
             return text
     return body.get("input_extra") or body.get("input_prefix") or body.get("prompt")

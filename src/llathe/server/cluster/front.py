@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from fastapi import FastAPI, Request, Response
-from ray.exceptions import RayActorError
+from ray.exceptions import OutOfMemoryError, RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -78,7 +78,7 @@ class Front:
                 raise
             except BackPressureError:
                 raise HttpError(429, "the server is busy: no replica has room") from None
-            except RayActorError:
+            except (RayActorError, OutOfMemoryError):
                 error = HttpError(503, "the replica that had this request has stopped")
                 if not entry.status:
                     raise error from None
