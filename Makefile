@@ -3,17 +3,28 @@ BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 
-.PHONY: run test test-oracles lint
+.PHONY: run test test-oracles test-release test-oldest lint
 
 run: .venv/with-nothing
 	$(BIN)/llathe run "$(MODEL)" "$(PROMPT)"
 
 test: .venv/with-test
-	$(BIN)/pytest -q -n auto -m "not oracle"
+	$(BIN)/pytest -q -n auto -m "not oracle and not release"
 
 # Comparisons with other programs. Each is skipped where its oracle is absent: see .ci/run.
 test-oracles: .venv/with-test .venv/with-oracle
 	$(BIN)/pytest -q -m oracle
+
+# The wheel, the manual's examples and a Ray cluster. The last two need Linux's namespaces.
+test-release: .venv/with-test .venv/with-release .venv/with-ray
+	$(BIN)/pytest -q -n auto --dist loadfile -m release
+
+# The tests again, on the oldest version of each dependency that pyproject.toml allows.
+test-oldest: .venv/with-release
+	$(BIN)/uv venv -q --clear --python $(BIN)/python build/oldest
+	$(BIN)/uv pip install -q --python build/oldest --resolution lowest-direct -e ".[gpu,plot]"
+	$(BIN)/uv pip install -q --python build/oldest -e ".[test]"
+	build/oldest/bin/pytest -q -n auto -m "not oracle and not release"
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .
