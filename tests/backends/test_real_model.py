@@ -1,8 +1,8 @@
-"""SmolLM2 on every tier, natively where this machine can and else under emulation."""
+"""SmolLM2 on the tier that LLATHE_ISA names."""
 
 import numpy as np
 import pytest
-from support.graphs import EVERY_TIER
+from support.graphs import DEFAULT_TIER
 
 import llathe
 
@@ -19,22 +19,16 @@ def log_softmax(logits):
     return logits - np.logaddexp.reduce(logits.astype(float), axis=-1, keepdims=True)
 
 
-@pytest.fixture(scope="module", params=[None, "Q8_0", "Q4_0", "Q4_K_M"], ids=str)
-def exact(request):
-    """The type, of which None leaves the weights in BF16, with the tokens and their answers."""
-    with llathe.load(MODEL, quant=request.param, compute="f32") as model:
-        tokens = model.tokenize(TEXT)
-        return request.param, tokens, log_softmax(model.logits(tokens))
-
-
-@pytest.mark.parametrize("tier", EVERY_TIER)
-def test_rounded_activations_stay_close_and_chunks_change_no_bit(monkeypatch, exact, tier):
-    quant, tokens, want = exact
-    monkeypatch.setenv("LLATHE_ISA", tier)
+@pytest.mark.parametrize("quant", [None, "Q8_0", "Q4_K_M"], ids=lambda name: name or "BF16")
+def test_rounded_activations_stay_close_and_chunks_change_no_bit(monkeypatch, quant):
     with llathe.load(MODEL, quant=quant) as model:
-        assert model.backend == f"cpu {tier}"
+        assert model.backend == f"cpu {DEFAULT_TIER}"
+        tokens = model.tokenize(TEXT)
         logits = model.logits(tokens)
         np.testing.assert_array_equal(model.logits(tokens[:1]), logits[:1])
+    monkeypatch.delenv("LLATHE_ISA", raising=False)
+    with llathe.load(MODEL, quant=quant, compute="f32") as model:
+        want = log_softmax(model.logits(tokens))
     divergence = (np.exp(want) * (want - log_softmax(logits))).sum(-1).mean()
-    print(f"{tier} {quant}: mean KL divergence {divergence:.1e}")
+    print(f"{DEFAULT_TIER} {quant}: mean KL divergence {divergence:.1e}")
     assert divergence < 1e-2

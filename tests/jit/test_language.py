@@ -7,7 +7,7 @@ from support.graphs import EVERY_TIER
 from llathe import jit
 from llathe.jit import Pointer, Value, Work, f32, i8, i16, i32, i64, kernel, u8, u16
 
-TIERS = list(dict.fromkeys([*EVERY_TIER, "avx2:emulated"]))
+TIERS = list(dict.fromkeys([*EVERY_TIER, "portable"]))
 TYPES = {"float32": f32, "int8": i8, "uint8": u8, "int16": i16, "uint16": u16, "int32": i32}
 TABLE = (200, 3, 255, 0, 17, 128, 127, 9, 1, 2, 4, 8, 16, 32, 64, 99)
 FORMULAS = {
@@ -25,8 +25,15 @@ def elementwise(work: Work, a: Pointer, b: Pointer, c: Pointer, out: Pointer, *,
         out.view(result.type)[item].store(result)
 
 
+def find(name):
+    """Emulation borrows the host's float instructions, unless the host has none."""
+    if name == "portable":
+        return jit.find_tier("avx2").emulated(jit.find_tier("generic"))
+    return jit.find_tier(name)
+
+
 def apply(tier, name, result, *arrays, size=None):
-    tier = jit.find_tier(tier)
+    tier = find(tier)
     types = tuple(TYPES[array.dtype.name][4 * tier.lanes // array.itemsize] for array in arrays)
     out = np.zeros(size or len(arrays[0]), result)
     variant = elementwise.specialize(tier, name=name, types=types)
@@ -107,7 +114,7 @@ class TestPrimitives:
         a, b, c = np.random.default_rng(0).standard_normal((3, 4096), np.float32)
         fused = (a.astype(float) * b + c).astype(np.float32)
         assert (fused != a * b + c).any()
-        want = fused if jit.find_tier(tier).has(jit.multiply_add) else a * b + c
+        want = fused if find(tier).has(jit.multiply_add) else a * b + c
         np.testing.assert_array_equal(apply(tier, "multiply_add", np.float32, a, b, c), want)
 
     @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ TOKENS, WIDTH, HEAD_SIZE = 64, 256, 64
 def verdict(tier: Tier, thorough: bool) -> str:
     graph = _graph(tier, thorough)
     together, apart = _outputs(graph, tier, TOKENS), _outputs(graph, tier, 1)
-    portable = _outputs(graph, find_tier(tier.name.partition(":")[0] + ":emulated"), 1)
+    portable = _outputs(graph, tier.emulated(find_tier("generic")), 1)
     if not np.allclose(apart, portable, rtol=0, atol=1e-4 * portable.std()):
         return "its results differ from the portable kernels'"
     if not np.array_equal(together, apart):

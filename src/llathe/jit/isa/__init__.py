@@ -4,7 +4,7 @@ import os
 
 from llathe.errors import RequestError
 from llathe.jit import compiler
-from llathe.jit.isa import arm, x86
+from llathe.jit.isa import arm, common, x86
 from llathe.jit.isa.generic import GENERIC
 from llathe.jit.target import Tier
 
@@ -17,7 +17,7 @@ def find_tier(name: str) -> Tier:
     base = name.lower().removesuffix(":emulated")
     for tier in TIERS:
         if tier.name == base:
-            return tier if base == name.lower() else tier.emulated(_emulation_host())
+            return tier if base == name.lower() else _emulated(tier)
     known = ", ".join(tier.name for tier in TIERS)
     raise RequestError(f"unknown instruction set {name!r}: the tiers are {known}")
 
@@ -64,6 +64,7 @@ def _forced(tier: Tier) -> Tier:
     )
 
 
-def _emulation_host() -> Tier:
-    """A tier without the instructions that are worth emulating."""
-    return next(tier for tier in (x86.AVX2, arm.NEON, GENERIC) if not missing_features(tier))
+def _emulated(tier: Tier) -> Tier:
+    """IEEE 754 fixes what the float primitives do, and the host's own are far faster."""
+    host = next(host for host in (x86.AVX2, arm.NEON, GENERIC) if not missing_features(host))
+    return tier.emulated(host, common.multiply_add, common.from_half, common.to_half)
