@@ -7,6 +7,9 @@ import pytest
 from support.nbits import random_operands
 
 from llathe import RequestError
+from llathe.backends.cpu.kernels.arithmetic import choose_arithmetic
+from llathe.backends.cpu.kernels.blockwise import blockwise
+from llathe.jit import select_tier
 from llathe.ops import MatMulNBits
 
 
@@ -31,7 +34,9 @@ def test_results_with_the_same_bits_for_any_rows(bits, block_size, zero_points, 
     a = np.random.default_rng(1).standard_normal((3, 5, k), np.float32)
     a[0, 0] = 1
     got, want = matmul(a), a @ weights.T
-    bound = 1e-6 if level == 1 else 1e-4 if bits == 8 else 1e-2
+    # Tiers with no dot product for whole bytes give those weights 16-bit activations.
+    arithmetic = choose_arithmetic(select_tier()[0], blockwise(bits, block_size, 0), "int8")
+    bound = 1e-6 if level == 1 else {"int16": 1e-4, "int8": 1e-2}[arithmetic.activations.name]
     assert got.dtype == np.float32 and got.flags.c_contiguous
     assert np.linalg.norm(got - want) < bound * np.linalg.norm(want)
     np.testing.assert_array_equal(matmul(a[1, 2]), got[1, 2])

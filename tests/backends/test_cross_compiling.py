@@ -5,6 +5,8 @@ from support.assembly import SYSTEMS, inner_loops, matmul_kernel, other_kernels,
 
 from llathe.backends.cpu.kernels.packing import embed, pack
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
+from llathe.formats.quantize.encoders import encode
+from llathe.formats.tensor import BF16, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from llathe.jit import compiler, find_tier
 
 # For floats, BF16, codes of a few bits, and codes of a whole byte.
@@ -70,6 +72,20 @@ def test_a_weight_types_kernels(tier, system, type):
 def test_the_other_kernels(tier, system, _):
     for name, variant in other_kernels(find_tier(tier)).items():
         check(variant, system, INSTRUCTIONS[tier][0] if name == "attend" else None)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("tier", ["avx2", "neon", "generic"])
+def test_the_quantizers_kernels(tier, system):
+    """Their frames are large enough for Windows's stack probe, which the loader supplies."""
+    tier = find_tier(tier)
+    for wanted in (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K):
+        source = encode.specialize(tier, given=BF16, wanted=wanted).trace()
+        code = compiler.to_object(
+            source, tier, f"{tier.architecture or 'x86_64'}-{SYSTEMS[system]}"
+        )
+        assert set(undefined_symbols(code)) <= ({"__chkstk"} if system == "windows" else set())
 
 
 @pytest.mark.parametrize("system", SYSTEMS)

@@ -4,13 +4,17 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
+from llathe.backends.cpu import tiers
+from llathe.backends.cpu.tiers import STARTED, VERDICT
+from llathe.errors import LlatheError
 from llathe.jit import best_tier, find_tier
 from llathe.jit.isa import missing_features
 
-pytestmark = pytest.mark.skipif(
+staged = pytest.mark.skipif(
     best_tier() != find_tier("avx2") or not missing_features(find_tier("avx512-bw")),
     reason="the faults are staged for a processor with AVX2 and no more",
 )
@@ -50,6 +54,7 @@ def info(tmp_path):
     return info
 
 
+@staged
 @pytest.mark.parametrize(
     ("fault", "message"),
     [(WRONG_INSTRUCTION, "differ from the portable"), (WRONG_IN_PROMPTS, "other bits")],
@@ -61,15 +66,40 @@ def test_wrong_results_cost_a_tier_and_are_remembered(info, fault, message):
         assert "avx2 failed its self-test" in run.stderr and message in run.stderr
 
 
+@staged
 def test_an_illegal_instruction_costs_a_tier_and_fails_the_check(info):
     run = info(FALSE_CLAIM)
     assert json.loads(run.stdout)["tier"] == "avx2"
-    assert "avx512-bw failed its self-test: it crashed with SIGILL" in run.stderr
+    assert "avx512-bw failed its self-test: it ended with SIGILL" in run.stderr
     run = info(FALSE_CLAIM, "--check")
     assert run.returncode == 1 and "SIGILL" in run.stderr and "Traceback" not in run.stderr
 
 
 def test_a_child_that_cannot_start_says_nothing_about_the_tier(info, tmp_path):
     run = info("import sys; sys.executable = '/no/such/python'")
-    assert json.loads(run.stdout)["tier"] == "avx2" and "unchecked" in run.stderr
+    assert json.loads(run.stdout)["tier"] == best_tier().name and "unchecked" in run.stderr
     assert not list(tmp_path.glob("cache/self_test*"))
+
+
+@pytest.mark.parametrize(
+    ("script", "result", "remembered"),
+    [
+        (f"echo '{STARTED}'; echo '{VERDICT}passed'; echo goodbye", "passed", True),
+        (f"echo '{STARTED}'; kill -SEGV $$", "it ended with SIGSEGV", True),
+        (f"echo '{STARTED}'; kill -ABRT $$", "it ended with SIGABRT", False),
+        (f"echo '{STARTED}'; echo OSError >&2; exit 1", "it ended with OSError", False),
+        (f"echo '{STARTED}'; exec sleep 60", "it ended with no answer in 2 s", False),
+        (f"echo '{STARTED}'; kill -KILL $$", None, False),
+        ("kill -SEGV $$", None, False),
+    ],
+)
+def test_each_way_that_the_child_can_end(monkeypatch, tmp_path, script, result, remembered):
+    python = tmp_path / "python"
+    python.write_text(f"#!/bin/sh\nulimit -c 0\n{script}\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setattr(tiers, "SECONDS", 2)
+    monkeypatch.setenv("LLATHE_CACHE", str(tmp_path / "cache"))
+    with nullcontext() if result else pytest.raises(LlatheError, match="did not finish"):
+        assert tiers.run_self_test(best_tier()) == result
+    assert any(tmp_path.glob("cache/*")) == remembered

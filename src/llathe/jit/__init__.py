@@ -2,7 +2,7 @@
 
 from llathe.jit.control import loop, repeat, spans, tiles, when
 from llathe.jit.functions import LOG2_E, exp2, from_bfloat, nearest, sigmoid, tanh, to_bfloat
-from llathe.jit.isa import TIERS, best_tier, find_tier, select_tier
+from llathe.jit.isa import TIERS, best_tier, find_tier, plain_tier, select_tier
 from llathe.jit.memory import Atomic, Pointer, Registers, Variable, call
 from llathe.jit.primitives import (
     add_bfloat_pairs,
@@ -103,6 +103,7 @@ __all__ = [
     "nearest",
     "pause",
     "pin",
+    "plain_tier",
     "repeat",
     "select",
     "select_tier",

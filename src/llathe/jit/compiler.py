@@ -1,6 +1,8 @@
 """LLVM: its assembly to object code, and object code to an address in this process."""
 
+import ctypes
 import os
+import sys
 import threading
 from functools import cache
 from typing import Any
@@ -105,4 +107,8 @@ def _engine() -> Any:
         llvm.check_jit_execution()
     except OSError as error:
         raise LlatheError(f"this system does not allow generated code to run: {error}") from error
+    if sys.platform == "win32":
+        # A function with over 4 KiB of stack calls this, to touch each of its pages in turn.
+        probe = ctypes.WinDLL("ntdll")["__chkstk"]
+        llvm.add_symbol("__chkstk", ctypes.cast(probe, ctypes.c_void_p).value)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host_triple()))

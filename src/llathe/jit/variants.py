@@ -41,7 +41,7 @@ from llathe.jit.values import Value
 
 CACHE_LINE = 64
 SCRATCH_BYTES = 2**21
-"""For each thread. It is passed in because large stack frames need a helper call on Windows."""
+"""For each thread. It is passed in because a thread's stack may be as small as 512 KiB."""
 
 _PARAMETERS = "ptr %arguments, i64 %start, i64 %stop, ptr %scratch"
 _SIGNATURE = ctypes.CFUNCTYPE(

@@ -1,8 +1,8 @@
 """Checks a tier's instructions on this machine: `python -m llathe.backends.cpu.self_test TIER`.
 
-It runs in a process of its own, since a fault may be an illegal instruction. The first line that it
-prints says that it started, and the second is the verdict. The quick form has one matmul for each
-kind of multiply instruction, and with `thorough` after the tier it has every type, and attention.
+It runs in a process of its own, since a fault may be an illegal instruction. The quick form has a
+matmul for each way in which the tier multiplies. With `thorough` after the tier, it has every
+weight type, and attention.
 """
 
 import sys
@@ -14,19 +14,20 @@ from llathe.backends.cpu.kernels.arithmetic import choose_arithmetic
 from llathe.backends.cpu.kernels.layouts import QuantizedLayout
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
 from llathe.backends.cpu.program import CpuProgram
-from llathe.backends.cpu.tiers import PASSED, STARTED
+from llathe.backends.cpu.tiers import PASSED, STARTED, VERDICT
 from llathe.backends.program import Settings
-from llathe.formats.tensor import BF16, F16, Q4_0, Q8_0, TYPES, Floats, Tensor, TensorType
+from llathe.formats.tensor import BF16, F16, IQ4_NL, Q4_0, Q4_K, TYPES, Floats, Tensor, TensorType
 from llathe.graph import Attention, Batch, Embed, Graph, Linear, Node, Span
-from llathe.jit import Tier, find_tier, select_tier
+from llathe.jit import Tier, add_byte_tiles, find_tier, select_tier
 
 TOKENS, WIDTH, HEAD_SIZE = 64, 256, 64
 
 
 def verdict(tier: Tier, thorough: bool) -> str:
     graph = _graph(tier, thorough)
-    together, apart = _outputs(graph, tier, TOKENS), _outputs(graph, tier, 1)
     portable = _outputs(graph, tier.emulated(find_tier("generic")), 1)
+    print(STARTED, flush=True)
+    together, apart = _outputs(graph, tier, TOKENS), _outputs(graph, tier, 1)
     if not np.allclose(apart, portable, rtol=0, atol=1e-4 * portable.std()):
         return "its results differ from the portable kernels'"
     if not np.array_equal(together, apart):
@@ -40,9 +41,11 @@ def _graph(tier: Tier, thorough: bool) -> Graph:
     total: Node = Attention(x, x, x, HEAD_SIZE, 1 / HEAD_SIZE) if thorough else x
     distinct = {
         type(choose_arithmetic(tier, LAYOUTS[kind.name], "auto")): kind
-        for kind in (BF16, F16, Q8_0, Q4_0)
+        for kind in (BF16, F16, IQ4_NL, Q4_0)
     }
-    for kind in TYPES if thorough else distinct.values():
+    # A tile unit takes blocks with parts in another way, unsigned and at full depth.
+    quick = [*distinct.values(), *[Q4_K] * tier.has(add_byte_tiles)]
+    for kind in TYPES if thorough else quick:
         total += Linear(x, _weights(rng, kind))
     return Graph.of(total)
 
@@ -70,5 +73,4 @@ def _outputs(graph: Graph, tier: Tier, size: int) -> Floats:
 
 if __name__ == "__main__":
     chosen, _ = select_tier(sys.argv[1])
-    print(STARTED, flush=True)
-    print(verdict(chosen, "thorough" in sys.argv), flush=True)
+    print(VERDICT + verdict(chosen, "thorough" in sys.argv), flush=True)

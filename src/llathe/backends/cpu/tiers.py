@@ -7,17 +7,20 @@ import subprocess
 import sys
 import warnings
 from functools import cache
+from pathlib import Path
 
 from llathe.backends.cpu.kernels.matmul import matmul
 from llathe.errors import LlatheError
 from llathe.jit import Tier, best_tier, compiler, select_tier
 from llathe.jit import cache as object_cache
 
-STARTED, PASSED = "started", "passed"
+STARTED, VERDICT, PASSED = "self-test: started", "self-test: verdict: ", "passed"
+"""The child prints the first just before it runs the tier's own code."""
 SECONDS = 600
-"""It takes a few, but under an emulator many times that."""
-_CRASHES = {"SIGILL", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGABRT", "SIGTRAP"}
-_WINDOWS_CRASHES = {0xC0000005, 0xC000001D}
+"""The quick test takes a few, but under an emulator many times that."""
+_CRASHES = {"SIGILL", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGTRAP"}
+_STOPS = {"SIGKILL", "SIGTERM", "SIGINT"}
+"""These come from outside, and say nothing about the tier."""
 
 
 def trusted_tier(name: str | None = None) -> tuple[Tier, str]:
@@ -26,31 +29,50 @@ def trusted_tier(name: str | None = None) -> tuple[Tier, str]:
     while (result := _known_result(tier)) != PASSED:
         reason = f"{tier.name} failed its self-test: {result}"
         tier = best_tier(below=tier)
-        warnings.warn(f"{reason}; trying {tier.name}", RuntimeWarning, stacklevel=2)
+        message = f"{reason}; trying {tier.name} (`llathe info --check` tests again)"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return tier, reason
 
 
 def run_self_test(tier: Tier, *, thorough: bool = False) -> str:
-    """PASSED, or what went wrong, which is remembered. An error says that there is no verdict."""
-    if not sys.executable or getattr(sys, "frozen", False):
-        raise LlatheError(f"the {tier.name} tier's self-test needs a Python to run in")
+    """PASSED, or what went wrong. An error says that there is no verdict either way.
+
+    Only what would happen again is remembered: LLVM also aborts for lack of memory.
+    """
+    lines, ending = _run_child(tier, thorough)
+    verdicts = [line.removeprefix(VERDICT) for line in lines if line.startswith(VERDICT)]
+    if not verdicts and (STARTED not in lines or ending in _STOPS):
+        raise LlatheError(f"the {tier.name} tier's self-test did not finish: {ending}")
+    result = verdicts[0] if verdicts else f"it ended with {ending}"
+    if verdicts or ending in _CRASHES:
+        object_cache.write(_entry(tier), result.encode())
+    return result
+
+
+def _run_child(tier: Tier, thorough: bool) -> tuple[list[str], str]:
+    """The lines that it printed, and a signal's name or another account of how it ended."""
+    if getattr(sys, "frozen", False) or "python" not in Path(sys.executable or "").name.lower():
+        return [], "this program has no Python to start"
     command = [sys.executable, "-P", "-m", "llathe.backends.cpu.self_test", tier.name]
-    command += ["thorough"] * thorough
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     try:
         child = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=SECONDS
+            command + ["thorough"] * thorough,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=None if thorough else SECONDS,
         )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise LlatheError(f"the {tier.name} tier's self-test did not finish: {error}") from None
-    _, started, result = child.stdout.decode(errors="replace").partition(STARTED)
-    if started and (crash := _crash(child.returncode)):
-        result = f"it crashed with {crash}"
-    elif child.returncode or not result.strip():
-        *_, cause = f"exit status {child.returncode}", *child.stderr.splitlines()
-        raise LlatheError(f"the {tier.name} tier's self-test did not finish: {os.fsdecode(cause)}")
-    object_cache.write(_entry(tier), result.strip().encode())
-    return result.strip()
+    except OSError as error:
+        return [], str(error)
+    except subprocess.TimeoutExpired as error:
+        return _lines(error.stdout), f"no answer in {SECONDS} s"
+    signals = [each.name for each in signal.Signals if each == -child.returncode]
+    *_, ending = f"status {child.returncode}", *_lines(child.stderr), *signals
+    return _lines(child.stdout), ending
+
+
+def _lines(output: bytes | None) -> list[str]:
+    return (output or b"").decode(errors="replace").splitlines()
 
 
 @cache
@@ -65,13 +87,6 @@ def _known_result(tier: Tier) -> str:
         # That says nothing about the processor, and the next tier's test would fare no better.
         warnings.warn(f"{error}; using the tier unchecked", RuntimeWarning, stacklevel=3)
         return PASSED
-
-
-def _crash(status: int) -> str | None:
-    """A fault of the code itself, and not a stop from outside, such as for lack of memory."""
-    if status in _WINDOWS_CRASHES:
-        return f"status {status:#x}"
-    return next((s.name for s in signal.Signals if s == -status and s.name in _CRASHES), None)
 
 
 def _entry(tier: Tier) -> str:

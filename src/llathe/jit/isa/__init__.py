@@ -41,6 +41,11 @@ def best_tier(below: Tier | None = None) -> Tier:
     return next(tier for tier in TIERS[start:] if not missing_features(tier))
 
 
+def plain_tier() -> Tier:
+    """This machine's vectors without their extensions, for code that gains nothing from those."""
+    return next(tier for tier in (x86.AVX2, arm.NEON, GENERIC) if not missing_features(tier))
+
+
 def missing_features(tier: Tier) -> list[str]:
     """What the processor, or the operating system, would have to offer for `tier` to run."""
     if tier.architecture not in (None, compiler.host_architecture()):
@@ -66,5 +71,4 @@ def _forced(tier: Tier) -> Tier:
 
 def _emulated(tier: Tier) -> Tier:
     """IEEE 754 fixes what the float primitives do, and the host's own are far faster."""
-    host = next(host for host in (x86.AVX2, arm.NEON, GENERIC) if not missing_features(host))
-    return tier.emulated(host, common.multiply_add, common.from_half, common.to_half)
+    return tier.emulated(plain_tier(), common.multiply_add, common.from_half, common.to_half)
