@@ -278,6 +278,14 @@ def test_info_describes_the_machine_and_the_model(call, model):
     assert "4 of size 16" in call("info -m MODEL")[1]
 
 
+def test_info_says_which_longrope_factors_the_context_chooses(call, tmp_path):
+    factors = tiny_weights()["output_norm.weight"][:8]
+    tensors = {f"rope_factors_{length}.weight": factors for length in ("long", "short")}
+    path = write_tiny_gguf(tmp_path / "phi.gguf", tensors=tensors)
+    assert "LongRoPE uses its short factors" in call(f"info '{path}'")[1]
+    assert "LongRoPE uses its long factors" in call(f"info '{path}' -c 2049")[1]
+
+
 def test_info_writes_assembly(call, tmp_path):
     assert call(f"info MODEL --asm '{tmp_path / 'asm'}' --isa avx2")[0] == 0
     assert any("vfmadd" in file.read_text() for file in (tmp_path / "asm").glob("*.s"))

@@ -7,15 +7,15 @@ from typing import Annotated
 
 from typer import Option
 
-from llathe.cli import options
+from llathe.cli import bench, options
 from llathe.cli.options import number_list
 from llathe.errors import RequestError
 from llathe.measure.batched_bench import COLUMNS, Workload, batched_bench
-from llathe.measure.rig import Setup
 from llathe.measure.tables import Format, Table
 
 
 def command(
+    *,
     model: options.ModelArgument = None,
     model_option: options.ModelOption = None,
     prompts: Annotated[str, Option("-npp", help="Prompt tokens of a sequence.")] = "128",
@@ -26,31 +26,13 @@ def command(
         int, Option("-c", "--ctx-size", min=0, help="Skip tests with more tokens; 0 skips none.")
     ] = 0,
     output: Annotated[Format, Option("--output-format", "-o", help="Format.")] = Format.MD,
-    threads: options.Threads = None,
-    batch_size: options.BatchSize = 2048,
-    step_size: options.StepSize = 512,
-    key_type: options.KeyType = None,
-    value_type: options.ValueType = None,
-    compute: options.Compute = "auto",
-    quant: options.Quant = None,
-    device: options.Device = "cpu",
-    gpu_layers: options.GpuLayers = 0,
-    flash_attention: options.FlashAttention = "on",
+    loading: options.Loading,
 ) -> None:
     """Measure speed with many sequences at once as llama-batched-bench does, on random tokens.
 
     -npp, -ntg and -npl take lists, and every combination is measured.
     """
-    setup = Setup(
-        options.model_source(model, model_option),
-        threads,
-        batch_size,
-        step_size,
-        options.cache_type(key_type, value_type),
-        options.choose_device(device, gpu_layers),
-        compute,
-        quant,
-    )
+    setup = bench.setup_for(options.model_source(model, model_option), loading)
     lists = (("-npp", prompts), ("-ntg", generated), ("-npl", sequences))
     shapes = product(*(number_list(flag, [text], 1) for flag, text in lists))
     workloads = [Workload(pp, tg, pl, shared) for pp, tg, pl in shapes]
@@ -59,7 +41,7 @@ def command(
     if not (fitting := [work for work in workloads if work.tokens <= capacity]):
         raise RequestError(f"the smallest test has {min(needs)} tokens, but -c is {capacity}")
     if skipped := len(workloads) - len(fitting):
-        print(f"llathe: skipping {skipped} tests of over {capacity} tokens", file=sys.stderr)
+        options.say(f"skipping {skipped} tests of over {capacity} tokens")
     with closing(Table(sys.stdout, output, COLUMNS, "llama_batched_bench")) as table:
         for record in batched_bench(setup, fitting):
             table.add({"n_kv_max": capacity} | record)

@@ -107,6 +107,13 @@ def command(
                     print(f"{done}/{len(setups) * len(workloads)} {label(record)}", file=sys.stderr)
 
 
+def setup_for(source: str, loading: options.Loading) -> Setup:
+    """Results name -b and -ub apart, where `load` takes only the lesser."""
+    arguments = loading.arguments()
+    del arguments["batch_size"]
+    return Setup(source, batch=loading.batch_size, ubatch=loading.step_size, **arguments)
+
+
 def parse_workloads(
     prompts: Lists, generated: Lists, pairs: Lists, depths: Lists
 ) -> list[Workload]:

@@ -100,7 +100,7 @@ def _from_files(a: str, b: str) -> list[Comparison]:
     if not comparisons:
         raise RequestError(f"{a} and {b} have no test in common")
     if unmatched:
-        print(f"llathe: results in one file only, and left out: {unmatched}", file=sys.stderr)
+        options.say(f"results in one file only, and left out: {unmatched}")
     return comparisons
 
 

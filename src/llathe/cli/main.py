@@ -69,9 +69,12 @@ def _dispatch(name: str, arguments: list[str]) -> None:
     elif name in COMMANDS:
         import typer
 
+        from llathe.cli.groups import flatten
+
         app = typer.Typer(add_completion=False, rich_markup_mode=None)
         module = import_module(f"llathe.cli.{name.replace('-', '_')}")
-        app.command(context_settings={"help_option_names": ["-h", "--help"]})(module.command)
+        add = app.command(name, context_settings={"help_option_names": ["-h", "--help"]})
+        add(flatten(module.command))
         typer.main.get_command(app).main(list(_complete_flags(arguments)), f"llathe {name}")
     else:
         raise RequestError(f"there is no command {name!r}: choose from {', '.join(COMMANDS)}")

@@ -2,7 +2,8 @@
 
 import re
 import sys
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -20,8 +21,6 @@ Threads = Annotated[
 Context = Annotated[
     int, Option("-c", "--ctx-size", min=0, help="Most tokens a request; 0 is the model's own.")
 ]
-BatchSize = Annotated[int, Option("-b", "--batch-size", min=1, help="An upper limit on -ub.")]
-StepSize = Annotated[int, Option("-ub", "--ubatch-size", min=1, help="Most tokens in one step.")]
 KeyType = Annotated[
     str | None,
     Option("-ctk", "--cache-type-k", "--kv", help="KV cache type: f16 (default), bf16, q8_0, f32."),
@@ -40,6 +39,37 @@ GpuLayers = Annotated[
 FlashAttention = Annotated[
     str, Option("-fa", "--flash-attn", help="Accepted; attention is always flash attention.")
 ]
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The flags that say how a model is run. A command takes them as one parameter."""
+
+    threads: Threads = None
+    batch_size: Annotated[
+        int, Option("-b", "--batch-size", min=1, help="An upper limit on -ub.")
+    ] = 2048
+    step_size: Annotated[
+        int, Option("-ub", "--ubatch-size", min=1, help="Most tokens in one step.")
+    ] = 512
+    key_type: KeyType = None
+    value_type: ValueType = None
+    compute: Compute = "auto"
+    quant: Quant = None
+    device: Device = "cpu"
+    gpu_layers: GpuLayers = 0
+    flash_attention: FlashAttention = "on"
+
+    def arguments(self) -> dict[str, Any]:
+        """For `llathe.load`."""
+        return {
+            "quant": self.quant,
+            "threads": self.threads,
+            "device": choose_device(self.device, self.gpu_layers),
+            "compute": self.compute,
+            "kv": cache_type(self.key_type, self.value_type),
+            "batch_size": min(self.batch_size, self.step_size),
+        }
 
 
 def model_source(argument: str | None, option: str | None) -> str:
@@ -84,6 +114,7 @@ def number_list(flag: str, texts: list[str], least: int = 0) -> list[int]:
     return numbers
 
 
-def print_notes(notes: tuple[str, ...]) -> None:
-    for note in notes:
-        print(f"llathe: {note}", file=sys.stderr)
+def say(*messages: str) -> None:
+    """On standard error, each in a line of its own."""
+    for message in messages:
+        print(f"llathe: {message}", file=sys.stderr)

@@ -30,6 +30,7 @@ from llathe.text import load_tokenizer
 
 
 def command(
+    *,
     model: options.ModelArgument = None,
     model_option: options.ModelOption = None,
     file: Annotated[Path | None, Option("-f", "--file", help="The text to score.")] = None,
@@ -44,17 +45,8 @@ def command(
     divergence: Annotated[
         bool, Option("--kl-divergence", help="Read that file instead, and compare with it.")
     ] = False,
-    threads: options.Threads = None,
-    batch_size: options.BatchSize = 2048,
-    step_size: options.StepSize = 512,
-    key_type: options.KeyType = None,
-    value_type: options.ValueType = None,
-    compute: options.Compute = "auto",
-    quant: options.Quant = None,
+    loading: options.Loading,
     splitter: options.Splitter = None,
-    device: options.Device = "cpu",
-    gpu_layers: options.GpuLayers = 0,
-    flash_attention: options.FlashAttention = "on",
 ) -> None:
     """Measure how well a model predicts a text, as llama-perplexity does.
 
@@ -76,17 +68,9 @@ def command(
     chunks = chunks[:most_chunks] if most_chunks > 0 else chunks
 
     with load(
-        checkpoint.path,
-        quant,
-        threads,
-        chunks.shape[1],
-        options.choose_device(device, gpu_layers),
-        compute,
-        options.cache_type(key_type, value_type),
-        batch_size=min(batch_size, step_size),
-        splitter=splitter,
+        checkpoint.path, context=chunks.shape[1], splitter=splitter, **loading.arguments()
     ) as loaded:
-        options.print_notes(loaded.notes)
+        options.say(*loaded.notes)
         if base and base.vocabulary != loaded.vocabulary:
             raise RequestError(
                 f"{base_path} is for a vocabulary of {base.vocabulary} tokens, "

@@ -14,11 +14,11 @@ from llathe.cli.options import number_list
 from llathe.errors import RequestError
 from llathe.measure.limits import measure_limits
 from llathe.measure.profile import COLUMNS, Profile, Workload, chrome_trace, operators, profile
-from llathe.measure.rig import Setup
 from llathe.measure.tables import Format, Table
 
 
 def command(
+    *,
     model: options.ModelArgument = None,
     model_option: options.ModelOption = None,
     prompts: bench.Prompts = None,
@@ -32,24 +32,13 @@ def command(
     ] = 3,
     trace: Annotated[Path | None, Option(dir_okay=False, help="Write a Chrome trace.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    threads: options.Threads = None,
-    batch_size: options.BatchSize = 2048,
-    step_size: options.StepSize = 512,
-    key_type: options.KeyType = None,
-    value_type: options.ValueType = None,
-    compute: options.Compute = "auto",
-    quant: options.Quant = None,
-    device: options.Device = "cpu",
-    gpu_layers: options.GpuLayers = 0,
-    flash_attention: options.FlashAttention = "on",
+    loading: options.Loading,
 ) -> None:
     """Show the time of each operator, and its speed as a share of this machine's limits.
 
     -p, -n, -d and -npl take lists, and every combination is profiled.
     """
-    source, kv = options.model_source(model, model_option), options.cache_type(key_type, value_type)
-    device = options.choose_device(device, gpu_layers)
-    setup = Setup(source, threads, batch_size, step_size, kv, device, compute, quant)
+    setup = bench.setup_for(options.model_source(model, model_option), loading)
     workloads = [
         Workload(work.prompt, work.generated, work.depth, count)
         for work in bench.parse_workloads(prompts, generated or ["16"], None, depths)

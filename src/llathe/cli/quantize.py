@@ -43,9 +43,7 @@ def command(
         raise RequestError(f"{out} is part of the source: write to another file")
     # The rules for which tensors may be quantized hold only for the families that are known.
     architecture = models.build(original)
-    for note in architecture.notes:
-        if "unused" in note:
-            print(f"llathe: {note}", file=sys.stderr)
+    options.say(*(note for note in architecture.notes if "unused" in note))
     checkpoint = quantize_checkpoint(original, type)
     if original.path.is_dir():
         vocabulary = vocabulary_metadata(original.path, architecture.graph.logits.width)

@@ -1,6 +1,5 @@
 """`llathe serve`."""
 
-import sys
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from llathe.cli import options
-from llathe.cli.text_file import read_text_file
+from llathe.cli.text_file import read_text_file, without_mark
 from llathe.engine.options import Options
 from llathe.errors import RequestError
 from llathe.server import limits
@@ -21,6 +20,7 @@ KEY_VARIABLES = ["LLATHE_API_KEY", "LLAMA_API_KEY"]
 
 
 def command(
+    *,
     model: options.ModelArgument = None,
     model_option: Annotated[
         str | None, Option("-m", "--model", "-hf", "--hf-repo", help="The model, given by name.")
@@ -60,24 +60,15 @@ def command(
     min_p: float = Options.min_p,
     repeat_penalty: float = Options.repeat_penalty,
     seed: Annotated[int, Option("-s", "--seed")] = Options.seed,
-    threads: options.Threads = None,
+    loading: options.Loading,
     context: options.Context = 0,
-    batch_size: options.BatchSize = 2048,
-    step_size: options.StepSize = 512,
     cache_mib: Annotated[
         int | None, Option("-cram", "--cache-ram", min=0, help="MiB for earlier prompts.")
     ] = None,
-    key_type: options.KeyType = None,
-    value_type: options.ValueType = None,
-    compute: options.Compute = "auto",
-    quant: options.Quant = None,
     splitter: options.Splitter = None,
-    device: options.Device = "cpu",
     warm_up: Annotated[
         bool, Option("--warmup/--no-warmup", help="Compile kernels before the first request.")
     ] = True,
-    gpu_layers: options.GpuLayers = 0,
-    flash_attention: options.FlashAttention = "on",
     unused_number: Annotated[
         list[int] | None,
         Option(
@@ -106,20 +97,11 @@ def command(
         "seed": seed,
     }
     Options.parse(defaults)  # Like a port that is taken, this should not wait for the model.
-    keys, device = _keys(api_key, api_key_file), options.choose_device(device, gpu_layers)
+    keys = _keys(api_key, api_key_file)
     if ray_address and not replicas:
         raise RequestError("--ray-address needs --replicas")
-    settings = {
-        "quant": quant,
-        "threads": threads,
-        "context": context or None,
-        "device": device,
-        "compute": compute,
-        "kv": options.cache_type(key_type, value_type),
-        "batch_size": min(batch_size, step_size),
-        "cache_mib": cache_mib,
-        "progress": True,
-    }
+    settings = {"context": context or None, "cache_mib": cache_mib, "progress": True}
+    settings |= loading.arguments()
     recipe = Recipe(source, chat_model, alias, splitter, settings, defaults, max_queue, warm_up)
 
     with listen(host, port) as listener:
@@ -130,13 +112,13 @@ def command(
         if replicas:
             from llathe.server.cluster.joining import join
 
-            with join(ray_address, replicas * (threads or 1)) as nodes:
+            with join(ray_address, replicas * (loading.threads or 1)) as nodes:
                 from llathe.server.cluster.deployment import deploy  # This imports Ray.
 
-                with deploy(recipe, replicas, nodes, port, _say) as front:
+                with deploy(recipe, replicas, nodes, port, options.say) as front:
                     serve(front.app(access), lambda: front.load, listener, banner)
         else:
-            with open_service(recipe, _say) as service:
+            with open_service(recipe, options.say) as service:
                 app = create_app(service, access)
                 favour_engine()
                 serve(app, lambda: service.load, listener, banner)
@@ -146,13 +128,9 @@ def choose_access(address: str, keys: list[str], origins: list[str], hosts: list
     """Host names matter only where being on this machine is all that lets a client in."""
     local = ip_address(address).is_loopback
     if not local and not keys:
-        _say(f"warning: anyone who can reach {address} can use this server: see --api-key")
+        options.say(f"warning: anyone who can reach {address} can use this server: see --api-key")
     names = [name.lower() for name in hosts] if hosts or (local and not keys) else None
     return Access(keys, [origin.rstrip("/") for origin in origins], names)
-
-
-def _say(message: str) -> None:
-    print(f"llathe: {message}", file=sys.stderr)
 
 
 def _split(text: str) -> list[str]:
@@ -160,7 +138,7 @@ def _split(text: str) -> list[str]:
 
 
 def _keys(given: str | None, file: Path | None) -> list[str]:
-    text = read_text_file(file).removeprefix("\N{BYTE ORDER MARK}") if file else ""
+    text = without_mark(read_text_file(file)) if file else ""
     lines = map(str.strip, text.splitlines())
     keys = _split(given or "") + [line for line in lines if line and not line.startswith("#")]
     if not keys and (given is not None or file):

@@ -24,6 +24,11 @@ def read_standard_input() -> str:
     return _decode(sys.stdin.buffer.read(), "standard input")
 
 
+def without_mark(text: str) -> str:
+    """Without the byte order mark that some editors put first."""
+    return text.removeprefix("\N{BYTE ORDER MARK}")
+
+
 def _decode(data: bytes, name: str) -> str:
     """UTF-8, UTF-16 or UTF-32. UTF-8 is taken byte for byte, with its line ends and any BOM, so
     that it has the same tokens as in llama.cpp.

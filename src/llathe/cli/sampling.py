@@ -1,0 +1,93 @@
+"""The flags that say how an answer is drawn, under llama.cpp's names."""
+
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from llathe.cli.text_file import read_text_file, without_mark
+from llathe.engine.options import Options
+from llathe.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: Annotated[
+        int, Option("-n", "--n-predict", "--max-tokens", help="Most tokens; -1 is no limit.")
+    ] = Options.max_tokens
+    temperature: Annotated[float, Option("--temp", "--temperature", help="0 is greedy.")] = (
+        Options.temperature
+    )
+    top_k: Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")] = Options.top_k
+    top_p: Annotated[float, Option(help="Keep this much probability.")] = Options.top_p
+    min_p: Annotated[float, Option(help="Drop those under this share of the best.")] = Options.min_p
+    typical_p: Annotated[
+        float, Option("--typical", "--typical-p", help="Locally typical sampling; 1 is off.")
+    ] = Options.typical_p
+    tfs_z: Annotated[float, Option("--tfs", help="Tail-free sampling; 1 is off.")] = Options.tfs_z
+    repeat_penalty: Annotated[
+        float, Option(help="Scales down recent tokens' logits; 1 is off.")
+    ] = Options.repeat_penalty
+    repeat_last_n: Annotated[
+        int, Option(help="How many tokens the penalties look back; -1 is all.")
+    ] = Options.repeat_last_n
+    presence_penalty: Annotated[float, Option(help="Taken from a recent token's logit once.")] = (
+        Options.presence_penalty
+    )
+    frequency_penalty: Annotated[
+        float, Option(help="Taken from a recent token's logit for each use.")
+    ] = Options.frequency_penalty
+    mirostat: Annotated[int, Option(help="Mirostat 1 or 2; 0 is off.")] = Options.mirostat
+    mirostat_tau: Annotated[
+        float, Option("--mirostat-ent", help="Mirostat's target surprise, tau.")
+    ] = Options.mirostat_tau
+    mirostat_eta: Annotated[
+        float, Option("--mirostat-lr", help="Mirostat's learning rate, eta.")
+    ] = Options.mirostat_eta
+    logit_bias: Annotated[
+        list[str] | None, Option("-l", "--logit-bias", help="A token's id and bias: 15043+1.")
+    ] = None
+    seed: Annotated[int, Option("-s", "--seed", help="-1 picks one.")] = Options.seed
+    stop: Annotated[
+        list[str] | None, Option("-r", "--reverse-prompt", "--stop", help="Stop at this text.")
+    ] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Never draw an end token.")] = False
+    json_schema: Annotated[
+        str | None, Option("-j", "--json-schema", help="Answer in JSON that fits this schema.")
+    ] = None
+    json_schema_file: Annotated[
+        Path | None, Option("-jf", "--json-schema-file", help="A file with the schema.")
+    ] = None
+    grammar: Annotated[str | None, Option(help="Hold the answer to this GBNF grammar.")] = None
+    grammar_file: Annotated[Path | None, Option(help="A file with the grammar.")] = None
+    speculate: Annotated[
+        bool, Option(help="Guess ahead from the context; the answer is the same.")
+    ] = Options.speculate
+
+    def options(self) -> dict[str, Any]:
+        """For `Model.stream`. They are checked here, so that no mistake waits for a model."""
+        given = asdict(self)
+        given["logit_bias"] = _logit_bias(self.logit_bias or [])
+        for name, flag in (("json_schema", "--json-schema"), ("grammar", "--grammar")):
+            given[name] = _text_or_file(flag, given[name], given.pop(f"{name}_file"))
+        Options.parse(given)
+        return given
+
+
+def _text_or_file(flag: str, text: str | None, file: Path | None) -> str | None:
+    if text is not None and file is not None:
+        raise RequestError(f"give {flag} or {flag}-file, not both")
+    return text if file is None else without_mark(read_text_file(file))
+
+
+def _logit_bias(items: list[str]) -> dict[int, float]:
+    biases = {}
+    for item in items:
+        if not (match := re.fullmatch(r"(\d{1,9})([+-](?:\d+\.?\d*|\.\d+|inf))", item)):
+            raise RequestError(
+                f"--logit-bias takes ID+BIAS or ID-BIAS, such as 7-inf, not {item!r}"
+            )
+        biases[int(match[1])] = float(match[2])
+    return biases
