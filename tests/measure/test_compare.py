@@ -172,11 +172,11 @@ def test_llathe_runs_against_a_program_that_gets_llama_benchs_flags(call):
         ("failing llathe -m m --flags-a '\"'", "cannot read the flags"),
         ("failing llathe -m m -p 1,2 --plot p.gif", ".png or .svg"),
         ("failing llathe -m m -p 1,2 --plot absent/p.png", "no folder absent"),
-        ("failing llathe -m m -p 1,2 --plot p.png", "pip install matplotlib"),
+        ("failing llathe -m m -p 1,2 --plot p.png", 'pip install "matplotlib'),
     ],
 )
 def test_a_mistake_is_one_message(call, monkeypatch, line, cause):
-    monkeypatch.setattr(plot, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
     write("good.jsonl", result([1]))
     write("other.jsonl", result([1], prompt=9))
     write("zero.jsonl", result([0]))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llathe.api import Model
-from llathe.errors import ModelError, RequestError
+from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
 from llathe.text import Tokenizer
 
@@ -47,9 +47,7 @@ def predict(model: Model, tokenizer: Tokenizer, chunk: Ids) -> Floats:
         tokens[0] = tokenizer.bos
     rows = model.logits(tokens, len(chunk) // 2)
     for row in rows:  # One at a time, they stay in the processor's cache.
-        if not np.isfinite(peak := row.max()):
-            raise ModelError("the model's logits are not finite")
-        row -= peak
+        row -= row.max()
         row -= np.log(np.exp(row).sum())
     return rows
 

@@ -3,12 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING
 
-from llathe.errors import RequestError
+from llathe.errors import RequestError, require_extra
 from llathe.measure.bench import label
 from llathe.measure.compare import Comparison, Test, varied_settings
 
@@ -35,8 +34,7 @@ class Plot:
             raise RequestError(f"a plot's name ends in .png or .svg, and {path} does not")
         if not path.parent.is_dir():
             raise RequestError(f"there is no folder {path.parent} for the plot")
-        if not find_spec("matplotlib"):
-            raise RequestError("--plot needs the plot extra: pip install matplotlib")
+        require_extra("plot", "matplotlib", "--plot")
         longest = {field: max(map(len, _sweeps(tests, field)), default=0) for field in AXES}
         self._path, self._field = path, max(AXES, key=longest.__getitem__)
         if not longest[self._field]:
