@@ -5,7 +5,8 @@ from contextlib import closing
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.server import PATIENCE
+from support.server import PATIENCE, serve
+from support.tiny import write_tiny_gguf
 
 from llathe.server import limits
 
@@ -118,6 +119,14 @@ def test_an_offer_of_http_2_is_ignored(scripted):
     """Java's client makes it with every request, unless it is told not to."""
     offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
     assert scripted.post("/tokenize", {"content": "a"}, offer).json == {"tokens": [97]}
+
+
+def test_a_template_that_rejects_a_role_gives_its_reason(tmp_path):
+    template = {"tokenizer.chat_template": "{{ raise_exception('System role not supported') }}"}
+    with serve(write_tiny_gguf(tmp_path / "strict.gguf", metadata=template)) as server:
+        refusal = server.post(CHAT, {"messages": [{"role": "system", "content": "Hi"}]})
+    assert refusal.status == 400
+    assert "System role not supported" in refusal.json["error"]["message"]
 
 
 def test_a_long_prompt_is_refused_with_both_numbers(scripted):

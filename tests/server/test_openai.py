@@ -152,6 +152,12 @@ def test_chat_logprobs_streamed_or_not(server):
     assert all(entry["top_logprobs"][0].items() <= entry.items() for entry in whole)
 
 
+def test_trimming_around_a_suffix_is_reported(scripted):
+    for lines, expected in ((1, None), (2000, True)):
+        reply = scripted.post("/v1/completions", {"prompt": "line\n" * lines, "suffix": "b"}).json
+        assert reply.get("truncated") is expected
+
+
 def test_usage_shows_the_cache(server):
     for _ in range(2):
         usage = chat(server, "again " * 20, max_tokens=1).json["usage"]

@@ -69,6 +69,7 @@ def test_a_long_file_keeps_its_markers_and_the_code_at_the_cursor(scripted):
     assert prompt.startswith("<|fim_prefix|>")
     assert "left<|fim_suffix|>right" in prompt
     assert len(prompt) < 1100
+    assert reply["truncated"] and "truncated" not in complete(scripted, prefix="near")
 
 
 def test_a_raw_prompt_is_used_as_it_is(scripted):
@@ -87,6 +88,7 @@ def test_without_infill_tokens_the_prefix_is_continued(tmp_path):
             "x)",
         )
         assert complete(server, prefix="")["choices"][0]["text"] == ""
+        assert complete(server, prefix="far\n" * 9000)["truncated"] and "truncated" not in reply
         refusal = server.post("/infill", {"input_prefix": "", "input_suffix": ""})
         assert refusal.status == 400
         assert "no infill tokens" in refusal.json["error"]["message"]

@@ -101,6 +101,14 @@ def test_hanging_up_frees_the_work(server, fields, state):
     assert server.metric("llathe:used_pages") == 0
 
 
+def test_hanging_up_frees_answers_that_are_still_queued(server):
+    with closing(server.send("POST", "/completion", {"prompt": [1] * 100_000, "n": 40})):
+        wait_for(lambda: len(busy(server)) == 40 and server.metric("llathe:used_pages"))
+        assert server.metric("llamacpp:requests_deferred") >= 8
+    wait_for(lambda: not busy(server))
+    assert server.metric("llathe:used_pages") == 0
+
+
 def stall(server):
     """A stream of 8 MB, which is more than a socket holds, and nobody reads it."""
     body = ENDLESS | {"stream": True, "n_probs": 100, "max_tokens": 1200}

@@ -65,19 +65,19 @@ def complete(service: Service, body: TextCompletion) -> Reply:
     given = _options(served, body) | {"logprobs": scored, "top_logprobs": body.logprobs}
     options = served.options(given | {"prompt_logprobs": scored and body.echo})
     service.check_size(len(listed := split_prompts(body.prompt)) * body.n)
-    texts, requests = [], []
+    texts, requests, trimmed = [], [], False
     for prompt in listed:
         if body.suffix and isinstance(prompt, str):
             with blame("suffix"):
                 infill, options = served.infill(prompt, body.suffix, options)
-            tokens = infill.tokens
+            tokens, trimmed = infill.tokens, trimmed or infill.trimmed
         elif body.suffix:
             raise invalid("suffix", "suffix needs a prompt that is a text")
         else:
             tokens = served.encode("prompt", prompt)
         texts.append(prompt if isinstance(prompt, str) else tokenizer.decode(tokens))
         requests.append(Generate(tokens, options, body.stream))
-    return _TextReply(served, body, requests, texts)
+    return _TextReply(served, body, requests, texts, trimmed)
 
 
 @dialect.post("/v1/chat/completions", "/chat/completions", "/v1beta/chat/completions")
@@ -146,9 +146,15 @@ class _TextReply(_OpenAiReply):
     id_prefix, objects = "cmpl", ("text_completion", "text_completion")
 
     def __init__(
-        self, served: Served, body: TextCompletion, requests: list[Generate], texts: list[str]
+        self,
+        served: Served,
+        body: TextCompletion,
+        requests: list[Generate],
+        texts: list[str],
+        trimmed: bool,
     ) -> None:
         super().__init__(served, served.jobs("prompt", requests, body.n), body)
+        self._head |= {"truncated": True} if trimmed else {}
         self._prompts = [request.tokens for request in requests]
         self._echo, self._scored = body.echo, body.logprobs is not None
         texts = [text for text in texts for _ in range(body.n)]

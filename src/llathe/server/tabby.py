@@ -17,6 +17,7 @@ from llathe.server.languages import line_comment, stop_words
 from llathe.server.reply import Reply
 from llathe.server.routes import Dialect
 from llathe.server.service import Served, Service
+from llathe.text.infill import InfillPrompt
 from llathe.text.trimming import encode_enough, keep_end
 
 ANSWER_TOKENS = 64
@@ -88,22 +89,24 @@ def complete(service: Service, body: TabbyCompletion) -> Reply:
     snippets, comment = [], line_comment(body.language)
     if debug.raw_prompt is not None:
         source = "debug_options.raw_prompt"
-        tokens = served.encode(source, debug.raw_prompt)
+        prompt = InfillPrompt(served.encode(source, debug.raw_prompt), trimmed=False)
     else:
         source, prefix = "segments", segments.prefix
         if comment and not debug.disable_retrieval_augmented_code_completion:
             snippets = _choose_snippets(segments)
             prefix = _as_comments(snippets, comment) + prefix
         with blame(source):
-            tokens, options = _prompt(served, prefix, segments.suffix or "\n", options)
+            prompt, options = _prompt(served, prefix, segments.suffix or "\n", options)
 
     data: Json = {}
     if debug.return_prompt:
-        data["prompt"] = served.tokenizer.decode(tokens)
+        data["prompt"] = served.tokenizer.decode(prompt.tokens)
     if debug.return_snippets:
         data["snippets"] = snippets
     crlf = "\r\n" in segments.prefix or "\r\n" in segments.suffix
-    return _TabbyReply(served, source, Generate(tokens, options), crlf, data)
+    extra: Json = {"debug_data": data} if data else {}
+    extra |= {"truncated": True} if prompt.trimmed else {}
+    return _TabbyReply(served, source, Generate(prompt.tokens, options), crlf, extra)
 
 
 @dialect.get("/v1/health")
@@ -148,29 +151,28 @@ def events(service: Service, body: Event) -> Response:
 
 class _TabbyReply(Reply):
     def __init__(
-        self, served: Served, source: str, request: Generate, crlf: bool, debug: Json
+        self, served: Served, source: str, request: Generate, crlf: bool, extra: Json
     ) -> None:
         super().__init__(served, served.jobs(source, [request]))
-        self._crlf, self._debug = crlf, debug
+        self._crlf, self._extra = crlf, extra
 
     def whole(self, completions: list[Completion]) -> Json:
         text = completions[0].text
         choice = {"index": 0, "text": re.sub(r"\r?\n", "\r\n", text) if self._crlf else text}
-        body = {"id": f"cmpl-{uuid4()}", "choices": [choice], "mode": "standard"}
-        return body | ({"debug_data": self._debug} if self._debug else {})
+        return {"id": f"cmpl-{uuid4()}", "choices": [choice], "mode": "standard"} | self._extra
 
 
 def _prompt(
     served: Served, prefix: str, suffix: str, options: Options
-) -> tuple[list[int], Options]:
+) -> tuple[InfillPrompt, Options]:
     prefix, suffix = prefix.replace("\r\n", "\n"), suffix.replace("\r\n", "\n")
     if served.fills_in:
-        prompt, options = served.infill(prefix, suffix, options, most_tokens=PROMPT_TOKENS)
-        return prompt.tokens, options
+        return served.infill(prefix, suffix, options, most_tokens=PROMPT_TOKENS)
     tokenizer, room = served.tokenizer, min(PROMPT_TOKENS, served.model.context // 2)
     # An empty file still needs a token to go on from.
     tokens = encode_enough(tokenizer.encode, prefix or "\n", room, end=True)
-    return tokenizer.encode_prompt("") + keep_end(tokenizer, tokens, room), options
+    kept = tokenizer.encode_prompt("") + keep_end(tokenizer, tokens, room)
+    return InfillPrompt(kept, trimmed=len(tokens) > room), options
 
 
 def _choose_snippets(segments: Segments) -> list[Snippet]:
