@@ -12,6 +12,7 @@ import pytest
 from support import convert
 from support.families import CASES, TOKENS, save_checkpoint, to_older_layout
 from support.forward import exact_logits
+from support.gpu import GPUS
 from support.oracles import llama_cpp_program, llama_cpp_source, require_modules
 
 from llathe.formats.source import open_checkpoint
@@ -53,7 +54,7 @@ def test_every_family_has_a_converted_case(converted):
     assert families == set(FAMILIES)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", [*DEVICES, *GPUS])
 @pytest.mark.parametrize("name", CASES)
 def test_folder(saved, name, device):
     assert_matches(*saved(name), device=device, context=CASES[name].context)
@@ -120,10 +121,12 @@ def real_logits(repository):
         return model(torch.tensor([tokens])).logits[0].numpy(), tokens
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", [*DEVICES, "gpu"])
 @pytest.mark.parametrize(
     "repository", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
 )
 def test_real_weights(repository, device):
     require_modules("torch", "transformers")
-    assert_matches(repository, *real_logits(repository), device=device)
+    count = 4 if device in GPUS else None  # A software adapter takes most of a second for each.
+    logits, tokens = real_logits(repository)
+    assert_matches(repository, logits[:count], tokens[:count], device=device)
