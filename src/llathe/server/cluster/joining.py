@@ -35,8 +35,9 @@ def join(address: str | None, least_cores: int) -> Iterator[list[int]]:
             with patch("ray._private.node.Node.start_api_server"):
                 cores = max(least_cores, default_threads()[0])
                 ray.init("local", num_cpus=cores, include_dashboard=False, **_QUIET)
-    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise LlatheError(f"cannot join Ray at {address or 'this machine'}: {error}") from None
+    except Exception as error:  # Ray raises many kinds, and this very class too.
+        attempt = f"join Ray at {address}" if address else "start Ray"
+        raise LlatheError(f"cannot {attempt}: {error}") from None
     try:
         yield [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     finally:
