@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 
-.PHONY: run test test-oracles test-release test-oldest lint
+.PHONY: run test test-oracles test-release test-oldest test-tiers lint
 
 run: .venv/with-nothing
 	$(BIN)/llathe run "$(MODEL)" "$(PROMPT)"
@@ -25,6 +25,17 @@ test-oldest: .venv/with-release
 	$(BIN)/uv pip install -q --python build/oldest --resolution lowest-direct -e ".[gpu,plot]"
 	$(BIN)/uv pip install -q --python build/oldest -e ".[test]"
 	build/oldest/bin/pytest -q -n auto -m "not oracle and not release"
+
+# The kernels' tests and a real model on each tier, emulated where it must be, and then every kernel
+# compiled for every tier and system. It takes most of an hour on two cores.
+TIERS ?= $(shell cd tests && ../$(BIN)/python -c 'import support.graphs as g; print(*g.EVERY_TIER)')
+SLOW := $(BIN)/pytest -q -n auto -m "exhaustive or not exhaustive"
+test-tiers: .venv/with-test
+	for tier in $(TIERS); do \
+	  LLATHE_ISA=$$tier $(SLOW) -k "not gpu" tests/test_ops.py \
+	    $(patsubst %,tests/backends/test_%.py,matmul operators same_bits real_model) || exit; \
+	done
+	$(SLOW) tests/backends/test_cross_compiling.py
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .

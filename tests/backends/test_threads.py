@@ -1,4 +1,6 @@
+import ctypes
 import os
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -67,3 +69,12 @@ def test_the_least_limit_wins(monkeypatch, cores, affinity, quota, count, reason
     monkeypatch.setattr(threads, "cpu_quota", lambda: quota)
     assert threads.default_threads()[0] == count
     assert reason in threads.default_threads()[1]
+
+
+def test_windows_is_asked_not_to_throttle(monkeypatch):
+    windows = Mock()
+    monkeypatch.setattr(threads, "sys", Mock(platform="win32"))
+    monkeypatch.setattr(ctypes, "windll", windows, raising=False)
+    threads.refuse_throttling()
+    _, kind, state, size = windows.kernel32.SetProcessInformation.call_args.args
+    assert (kind, list(state), size) == (4, [1, 1, 0], 12)

@@ -11,7 +11,7 @@ import numpy as np
 
 from llathe.backends.cpu.kernels.worker import Column, Slot, dismiss, serve
 from llathe.backends.cpu.memory import reserve
-from llathe.backends.cpu.threads import default_threads
+from llathe.backends.cpu.threads import default_threads, refuse_throttling
 from llathe.backends.program import InterruptedStepError
 from llathe.errors import LlatheError
 from llathe.graph.batch import Integers
@@ -35,6 +35,7 @@ class Pool:
     """Threads do not survive a fork, so a child must make a new pool: see `inherited`."""
 
     def __init__(self, tier: Tier, threads: int) -> None:
+        refuse_throttling()
         self._process = os.getpid()
         slots = Slot.SLEEPERS + 2 * threads
         self._control = control = reserve(8 * slots, "threads", huge=False).view(np.int64)

@@ -1,6 +1,8 @@
 """How many threads to compute on. One too many is far worse than one too few."""
 
+import ctypes
 import os
+import sys
 
 from llathe.backends.cgroups import cpu_quota
 
@@ -18,3 +20,13 @@ def default_threads() -> tuple[int, str]:
     if (quota := cpu_quota()) is not None:
         limits.append((max(1, int(quota)), f"the cgroup's CPU quota is {quota:g}"))
     return min(limits, key=lambda limit: limit[0])
+
+
+def refuse_throttling() -> None:
+    """Windows keeps a process that it takes for background work on slow cores, at a low clock."""
+    if sys.platform == "win32":
+        # PROCESS_POWER_THROTTLING_STATE: version 1, decide on execution speed, and leave it alone.
+        state, this_process, power_throttling = (ctypes.c_uint32 * 3)(1, 1, 0), -1, 4
+        ctypes.windll.kernel32.SetProcessInformation(
+            ctypes.c_void_p(this_process), power_throttling, state, ctypes.sizeof(state)
+        )
