@@ -130,7 +130,10 @@ class Attend(Stage):
                 yield Launch(self.name, shader, listed, grid, *cost)
         workgroups = ceil_div(split.height * heads.chunks, ROW_THREADS)
         grid = (workgroups, len(split.records), heads.kv_heads)
-        yield Launch("attention_merge", Shader.of("attention_merge"), listed, grid)
+        # The merge takes all heads at once, and reads no cache.
+        arguments = self.arguments | {"first_head": 0, "pages": 0}
+        arguments |= {"tasks": self.section + 1, "height": split.height}
+        yield Launch("attention_merge", Shader.of("attention_merge"), arguments, grid)
 
     def _cost_of_a_head(self, tasks: Tasks) -> tuple[int, int]:
         window, cached, pairs = self.heads.window, 0, 0

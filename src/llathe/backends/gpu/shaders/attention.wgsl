@@ -6,6 +6,7 @@
 // only the softmax's weights pass through workgroup memory.
 # set access = "read"
 # set keys = 1 if split else 4
+# set ahead = (4 if chunks % 4 == 0 else 2 if chunks % 2 == 0 else 1) if split else 1
 # set scored = height // keys
 # set teams = PAGE_SIZE // chunks
 # set summed = (height + teams - 1) // teams
@@ -115,10 +116,10 @@ fn main(@builtin(workgroup_id) id: vec3u, builtins: Thread) {
     {
         let segment = task.first_segment + id.y;
 # else
-    var totals = array({{ "NOTHING, " * summed }});
+    var totals = array({{ "nothing(), " * summed }});
     for (var segment = start / SEGMENT; segment * SEGMENT < stop; segment++) {
 # endif
-        var parts = array({{ "NOTHING, " * summed }});
+        var parts = array({{ "nothing(), " * summed }});
         if thread < HEIGHT {
             atomicStore(&peaks[thread], sortable(bitcast<i32>(f32(FLOOR))));
         }
@@ -128,16 +129,22 @@ fn main(@builtin(workgroup_id) id: vec3u, builtins: Thread) {
         for (var base = max(start / PAGE * PAGE, segment * SEGMENT); base < end; base += PAGE) {
             let page = entry(PAGES, task.table + base / PAGE);
 
-            // Score the page's keys.
+            // Score the page's keys. A thread with only one loads several of its chunks at once.
             var scores = array<f32, SCORED * KEYS>();
-            for (var c = 0u; c < select(0, CHUNKS, base + slot0 < stop); c++) {
-# for k in range(keys)
-                let key{{ k }} = load(place_of(id.z, page, slot{{ k }}, c, false));
-# endfor
-# for r in range(scored)
-                let q{{ r }} = turned[query{{ r }} + c];
+            for (var c = 0u; c < select(0, CHUNKS, base + slot0 < stop); c += {{ ahead }}) {
+# for a in range(ahead)
 #   for k in range(keys)
-                {{ score(r, k) }} = add_products(q{{ r }}, key{{ k }}, {{ score(r, k) }});
+                let key{{ k }}_{{ a }} =
+                    load(place_of(id.z, page, slot{{ k }}, c + {{ a }}, false));
+#   endfor
+# endfor
+# for a in range(ahead)
+#   for r in range(scored)
+                let q{{ r }}_{{ a }} = turned[query{{ r }} + c + {{ a }}];
+#     for k in range(keys)
+                {{ score(r, k) }} =
+                    add_products(q{{ r }}_{{ a }}, key{{ k }}_{{ a }}, {{ score(r, k) }});
+#     endfor
 #   endfor
 # endfor
             }

@@ -6,7 +6,7 @@ var<storage, read> partials: array<vec4f>;
 
 fn partial_at(task: Task, segment: u32, head: u32, row: u32, chunk: u32) -> Partial {
     if segment >= task.segments {
-        return NOTHING;
+        return nothing();
     }
     let at = partial_start(task, segment, head, row);
     let sum = mat2x4f(partials[at + 2 * chunk], partials[at + 2 * chunk + 1]);
@@ -22,7 +22,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     if row >= min(task.first_row + given.height, task.rows) {
         return;
     }
-    var total = NOTHING;
+    var total = nothing();
     for (var segment = 0u; segment < task.segments; segment += 4) {  // Four loads in flight.
 # for s in range(4)
         let part{{ s }} = partial_at(task, segment + {{ s }}, id.z, row, chunk);

@@ -5,10 +5,11 @@ const PAGE = {{ PAGE_SIZE }}u;
 const CHUNKS = {{ chunks }}u;
 alias Chunk = mat2x4f;
 
-# if kv == "f16" and f16
+// It is written as integers, since a driver that assumes no float is NaN may fold one away.
+# if kv == "f16" and f16 and access == "read"
 struct Stored { @align(16) low: vec4<f16>, high: vec4<f16> }
 # else
-alias Stored = {{ {"f32": "Chunk", "q8_0": "u32"}.get(kv, "vec4u") }};
+alias Stored = {{ {"f32": "array<vec4u, 2>", "q8_0": "u32"}.get(kv, "vec4u") }};
 # endif
 var<storage, {{ access }}> cache: array<Stored>;
 
@@ -25,10 +26,11 @@ fn place_of(head: u32, page: u32, slot: u32, chunk: u32, is_value: bool) -> Plac
 # endif
 }
 
+# if access == "read"
 fn load(place: Place) -> Chunk {
     let stored = cache[place.codes];
 # if kv == "f32"
-    return stored;
+    return Chunk(bitcast<vec4f>(stored[0]), bitcast<vec4f>(stored[1]));
 # elif kv == "f16" and f16
     return Chunk(vec4f(stored.low), vec4f(stored.high));
 # elif kv == "f16"
@@ -43,3 +45,4 @@ fn load(place: Place) -> Chunk {
     return Chunk(vec4f(unpack4xI8(stored)), vec4f(unpack4xI8(cache[place.codes + 1]))) * scale;
 # endif
 }
+# endif

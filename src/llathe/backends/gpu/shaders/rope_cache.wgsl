@@ -75,28 +75,25 @@ fn nearest_half(x: vec4f) -> vec4f {
 // A value that is not finite would spoil even the queries that give it no weight. So it is
 // cached as zero, and its key as NaN, which the mask can hide.
 fn store(place: Place, x: Chunk, spoiled: bool, scale: f32) {
-    let blank = select(0xFFFFFFFFu, 0, place.is_value);
-    let nothing = bitcast<vec4f>(vec4(blank));
+    let blank = vec4(select(0xFFFFFFFFu, 0, place.is_value));
 # if kv == "f32"
-    cache[place.codes] = Chunk(select(x[0], nothing, spoiled), select(x[1], nothing, spoiled));
-# elif kv == "f16" and f16
-    cache[place.codes] = Stored(
-        vec4<f16>(select(nearest_half(x[0]), nothing, spoiled)),
-        vec4<f16>(select(nearest_half(x[1]), nothing, spoiled)),
-    );
+    for (var half = 0u; half < 2; half++) {
+        cache[place.codes][half] = select(bitcast<vec4u>(x[half]), blank, spoiled);
+    }
 # elif kv == "f16"
     let a = nearest_half(x[0]);
     let b = nearest_half(x[1]);
     let low = vec2(pack2x16float(a.xy), pack2x16float(a.zw));
     let words = vec4(low, pack2x16float(b.xy), pack2x16float(b.zw));
-    cache[place.codes] = select(words, vec4(blank), spoiled);
+    cache[place.codes] = select(words, blank, spoiled);
 # elif kv == "bf16"
     var words = vec4u();
     for (var half = 0u; half < 2; half++) {
-        let bits = bitcast<vec4u>(x[half]);
+        let raw = bitcast<vec4u>(x[half]);  // The largest floats would round to infinity.
+        let bits = min(raw & vec4(0x7FFFFFFF), vec4(0x7F7F0000)) | (raw & vec4(0x80000000));
         words |= ((bits + 0x7FFF + (bits >> vec4(16)) % 2) >> vec4(16)) << vec4(16 * half);
     }
-    cache[place.codes] = select(words, vec4(blank), spoiled);
+    cache[place.codes] = select(words, blank, spoiled);
 # else
     for (var half = 0u; half < 2; half++) {
         let codes = clamp(round(x[half] / select(1, scale, scale > 0)), vec4(-127.0), vec4(127.0));

@@ -32,7 +32,11 @@ fn task_at(index: u32) -> Task {
 
 // One row's softmax over some keys: sum / mass, with both scaled by exp(-peak).
 struct Partial { sum: mat2x4f, peak: f32, mass: f32 }
-const NOTHING = Partial(mat2x4f(), FLOOR, 0);
+
+// Not a constant, since one that holds a matrix may not compile on Metal.
+fn nothing() -> Partial {
+    return Partial(mat2x4f(), FLOOR, 0);
+}
 
 // Exactly 1 if the peak has not moved, so that hidden keys change no bit.
 fn shrinkage(peak: f32, higher: f32) -> f32 {
