@@ -5,8 +5,7 @@ import json
 import pytest
 from support.tiny import tiny_weights, write_tiny_gguf
 
-from llathe.backends.cpu.limits import Limits
-from llathe.backends.program import Timing
+from llathe.backends.program import Limits, Timing
 from llathe.cli import profile as cli
 from llathe.cli.main import main
 from llathe.measure.profile import operators

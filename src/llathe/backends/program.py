@@ -62,6 +62,15 @@ class Timing(NamedTuple):
     """What was multiplied: "f32", "bf16", "int16" or "int8"."""
 
 
+@dataclass(frozen=True)
+class Limits:
+    """What a whole device can do in a second."""
+
+    bytes: float
+    multiply_adds: dict[str, float]
+    """By operands, as in `Timing`."""
+
+
 def keys_seen(start: int, count: int, window: int | None) -> int:
     """By `count` queries from position `start` on, all told."""
     growing = min(count, max(0, (window or start + count) - start))

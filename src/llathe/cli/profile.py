@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from llathe.backends.cpu.limits import Limits
+from llathe.backends.program import Limits
 from llathe.cli import bench, options
 from llathe.cli.options import number_list
 from llathe.errors import RequestError

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from itertools import chain
 from statistics import fmean, stdev
 
-from llathe.backends.cpu.limits import Limits
+from llathe.backends.program import Limits
 from llathe.engine.pages import pages_for
 from llathe.measure.demand import Demand
 from llathe.measure.describe import format_bytes, format_count

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from llathe.backends.cpu.limits import Limits
-from llathe.backends.program import Timing
+from llathe.backends.program import Limits, Timing
 from llathe.engine.pages import pages_for
 from llathe.graph import Batch
 from llathe.measure.bench import label

@@ -3,7 +3,6 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from llathe.backends.cpu.memory import reserve
 from llathe.backends.cpu.pool import Pool
 from llathe.backends.cpu.stages import Launch
 from llathe.backends.cpu.table import row_of
+from llathe.backends.program import Limits
 from llathe.jit import TILE_HEIGHT, Tier, Variant, add_byte_tiles, address_of
 
 SECONDS = 0.2
@@ -25,15 +25,6 @@ READ_BYTES_PER_THREAD = 2**26
 """Several times any processor's last cache, which grows with its cores."""
 MULTIPLY_ITEMS_PER_THREAD = 512
 """About 5 ms, which fits between two of a busy system's interruptions."""
-
-
-@dataclass(frozen=True)
-class Limits:
-    """For all threads together, in a second."""
-
-    bytes: float
-    multiply_adds: dict[str, float]
-    """By operands, as in `Timing`."""
 
 
 def measure_limits(tier: Tier, threads: int) -> Limits:
