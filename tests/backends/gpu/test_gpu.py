@@ -3,15 +3,17 @@
 Its operators are tested beside the CPU's, one folder up.
 """
 
+import itertools
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from support.gpu import GPUS, open_gpu, require_gpu
-from support.graphs import run_in_chunks, transformer
+from support.graphs import compile_graph, run_in_chunks, table, transformer
 from support.oracles import absent
 from support.tiny import write_tiny_gguf
 
@@ -19,7 +21,7 @@ from llathe import LlatheError, RequestError
 from llathe.backends import InterruptedStepError, Settings, open_backend
 from llathe.backends.gpu import Adapter, adapters
 from llathe.formats.tensor import Q4_0
-from llathe.graph import Batch, Span
+from llathe.graph import Attention, Batch, Graph, Span
 
 GRAPH = transformer(Q4_0)
 TOKENS = np.random.default_rng(0).integers(0, 100, 300).tolist()
@@ -97,7 +99,7 @@ def test_a_decoding_step_allocates_nothing_and_is_one_pass(gpu, monkeypatch):
     assert made == []
     # Seven a layer, the embeddings, two selections of rows, and the output matrix.
     assert [len(dispatches) for (dispatches,) in encoded] == [2 * 7 + 4]
-    assert [size for _, size in read] == [4 * 128]
+    assert [size for _, size in read] == [4 * 128 + 4]  # Logits and a serial number.
 
 
 def test_a_long_step_is_many_submissions_and_stops_between_them(gpu, monkeypatch):
@@ -113,12 +115,90 @@ def test_a_long_step_is_many_submissions_and_stops_between_them(gpu, monkeypatch
         assert sum(map(bool, submissions)) > 10
         submissions.clear()
         with monkeypatch.context() as patch, pytest.raises(InterruptedStepError):
-            patch.setattr(gpu.device, "wait", program.interrupt)
+            read = gpu.device.read
+            patch.setattr(gpu.device, "read", lambda *a: (program.interrupt(), read(*a))[1])
             program.run(Batch.of([Span([3], 0, [1])], copies=[(0, 2)]))
         assert len(submissions) == 1
         np.testing.assert_array_equal(
             program.run(Batch.of([Span(TOKENS[49:50], 49, [2])])), want[49:]
         )
+
+
+@pytest.mark.parametrize(("work", "dropped"), [(2**33, 0), (1, 0), (1, 5)])
+def test_a_submission_that_is_silently_dropped_is_an_error(gpu, monkeypatch, work, dropped):
+    """A step is one submission, or with little work allowed, many."""
+    from llathe.backends.gpu import runner
+
+    monkeypatch.setattr(runner, "FIRST_SUBMISSION_WORK", work)
+    monkeypatch.setattr(runner, "SUBMISSION_SECONDS", 0)
+    monkeypatch.setattr(gpu.device, "lost", False)
+    submit, numbers = gpu.device.submit, itertools.count()
+    with compile_on(gpu) as program:
+        program.run(ONE_TOKEN)
+        monkeypatch.setattr(gpu.device, "submit", lambda x: next(numbers) == dropped or submit(x))
+        with pytest.raises(LlatheError, match="was lost or reset"):
+            program.run(Batch.of([Span([2], 1, [0])]))
+
+
+@pytest.mark.parametrize(
+    ("most", "want"),
+    [(512, [512]), (506, [256] * 2), (200, [192, 192, 128]), (60, [57] * 8 + [56])],
+)
+def test_a_step_is_cut_evenly_and_in_whole_tiles(gpu, most, want):
+    with compile_on(gpu) as program:
+        program._runner._most_tokens = most
+        pieces = program._runner.pieces(Batch.of([Span([1] * 512, 0, range(4))]))
+        assert [len(piece.tokens) for piece in pieces] == want
+
+
+def test_a_cache_that_cannot_grow_by_half_grows_by_what_is_needed(gpu, monkeypatch):
+    import wgpu
+
+    create = gpu.device._handle.create_buffer
+
+    def ration(size, usage):
+        if size > 101 * 2**14:
+            raise wgpu.GPUOutOfMemoryError("Not enough memory left.")
+        return create(size=size, usage=usage)
+
+    with compile_on(gpu) as program:
+        want = program.run(ONE_TOKEN)
+        monkeypatch.setattr(gpu.device._handle, "create_buffer", ration)
+        np.testing.assert_array_equal(program.run(Batch.of([Span([1], 0, [100])])), want)
+
+
+@pytest.mark.parametrize("tier", GPUS)
+@pytest.mark.parametrize("huge", [3.4e38, -3.4e38])
+def test_a_value_that_would_round_to_infinity_cannot_leak_from_a_page(tier, huge):
+    x, values = table(np.ones((2, 16))), table([[1] * 16, [huge] * 16])
+    with compile_graph(
+        Graph.of(Attention(x, x, values, 16, 0.25)), tier=tier, kv="bf16"
+    ) as program:
+        np.testing.assert_allclose(run_in_chunks(program, [0, 1])[1], huge / 2, rtol=2**-7)
+        np.testing.assert_array_equal(run_in_chunks(program, [0]), np.ones((1, 16)))
+
+
+def test_subgroups_that_are_not_full_are_left_unused(gpu, monkeypatch):
+    from llathe.backends.gpu import device, shader
+
+    source = shader.Source
+    gaps = ("thread.subgroup * thread.lanes", "thread.subgroup * thread.lanes * 2")
+    monkeypatch.setattr(shader, "Source", lambda text: source(text.replace(*gaps)))
+    assert device.Device(gpu.device.adapter).adapter == gpu.device.adapter.without("subgroups")
+
+
+def test_the_device_has_the_limits_of_its_adapter(gpu):
+    from llathe.backends.gpu.device import NEEDED_LIMITS
+
+    for name in (*NEEDED_LIMITS, "max-storage-buffer-binding-size", "max-buffer-size"):
+        assert gpu.device._handle.limits[name] == gpu.device.adapter.handle.limits[name], name
+
+
+def test_timestamps_that_are_all_zero_are_an_error(gpu, monkeypatch):
+    with compile_on(gpu) as program:
+        monkeypatch.setattr("wgpu.backends.wgpu_native.GPUCommandEncoder.resolve_query_set", Mock())
+        with pytest.raises(LlatheError, match="cannot time operators: its timestamps are zero"):
+            program.profile(ONE_TOKEN)
 
 
 def test_sequences_that_find_no_room_to_be_split_get_the_same_bits(gpu, monkeypatch):

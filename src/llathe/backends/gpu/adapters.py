@@ -1,5 +1,8 @@
 """The GPUs that wgpu finds on this machine, and which of them to use."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import find_spec
@@ -47,7 +50,8 @@ def list_adapters() -> tuple[Adapter, ...]:
         return ()
     import wgpu
 
-    found = wgpu.gpu.enumerate_adapters_sync()
+    with _quiet_mesa():
+        found = wgpu.gpu.enumerate_adapters_sync()
     adapters = [_describe(handle) for handle in found if handle.info["backend_type"] in APIS]
     ranks = [*KINDS.values(), *APIS.values()]
     return tuple(sorted(adapters, key=lambda a: (ranks.index(a.kind), ranks.index(a.api))))
@@ -66,6 +70,22 @@ def choose_adapter(wanted: str) -> Adapter:
     raise RequestError(
         f"LLATHE_GPU is {wanted!r}, but the GPUs are {'; '.join(map(str, adapters))}"
     )
+
+
+@contextmanager
+def _quiet_mesa() -> Iterator[None]:
+    """Mesa's layer that puts the display's GPU first prints errors where there is no desktop.
+
+    It stays on where there is one, and for a user who has given it settings.
+    """
+    names = ("XDG_RUNTIME_DIR", "NODEVICE_SELECT", "MESA_VK_DEVICE_SELECT", "DRI_PRIME")
+    if quiet := not any(map(os.environ.get, names)):
+        os.environ["NODEVICE_SELECT"] = "1"
+    try:
+        yield
+    finally:
+        if quiet:
+            os.environ.pop("NODEVICE_SELECT", None)
 
 
 def _describe(handle: Any) -> Adapter:

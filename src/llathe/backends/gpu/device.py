@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from wgpu.backends.wgpu_native import ffi, lib
 
 from llathe.backends.gpu.adapters import FEATURES, Adapter
-from llathe.backends.gpu.shader import Shader, Source
+from llathe.backends.gpu.shader import SUBGROUP_THREADS, Shader, Source
 from llathe.errors import LlatheError, RequestError
 
 Grid = tuple[int, int, int]
@@ -55,6 +55,9 @@ class Device:
         except RuntimeError as error:
             raise LlatheError(f"{adapter.name} cannot be opened: {error}") from None
         self._pipelines: dict[Shader, Pipeline] = {}
+        with self.in_use():
+            if "subgroups" in adapter.features and not all(map(self._fills, SUBGROUP_THREADS)):
+                self.adapter = adapter.without("subgroups")
 
     def allocate(self, size: int, purpose: str, usage: int = STORAGE) -> wgpu.GPUBuffer:
         """A buffer of zeros."""
@@ -138,10 +141,15 @@ class Device:
                 end_of_pass_write_index=2 * index + 1,
             )
             _record(encoder.begin_compute_pass(timestamp_writes=writes), [dispatch])
+        self.submit(encoder.finish())
+        self.wait()  # Metal may resolve timestamps before the same submission has written them.
+        encoder = self.encode()
         encoder.resolve_query_set(stamps, 0, count, resolved, 0)
         encoder.copy_buffer_to_buffer(resolved, 0, copy, 0, 8 * count)
         self.submit(encoder.finish())
         starts, ends = np.frombuffer(self.read(copy, 8 * count), np.int64).reshape(-1, 2).T
+        if not (starts.any() or ends.any()):
+            raise LlatheError(f"{self.adapter.name} cannot time operators: its timestamps are zero")
         # wgpu's Python interface does not give the length of a tick.
         tick = 1e-9 * lib.wgpuQueueGetTimestampPeriod(self._handle.queue._internal)
         return [tick * max(0, ticks) for ticks in (ends - starts).tolist()]
@@ -154,6 +162,16 @@ class Device:
             yield
         except wgpu.GPUError as error:
             raise self._failure(f"{self.adapter.name} failed", error) from error
+
+    def _fills(self, threads: int) -> bool:
+        """Whether a workgroup's subgroups are full, so that they number each thread once."""
+        pipeline, size = self.pipeline(Shader.of("thread_numbers", threads=threads)), 4 * threads
+        out, copy = (self.allocate(size, "a self-test", usage) for usage in (STORAGE, READ_BACK))
+        group = self.bind(pipeline, pipeline.source.pack_given({"threads": threads}), [out])
+        encoder = self.encode([Dispatch(pipeline.handle, group, (1, 1, 1))])
+        encoder.copy_buffer_to_buffer(out, 0, copy, 0, size)
+        self.submit(encoder.finish())
+        return sorted(np.frombuffer(self.read(copy, size), np.uint32)) == list(range(threads))
 
     def _failure(self, problem: str, error: wgpu.GPUError) -> LlatheError:
         """wgpu's messages run from the general to the particular, and only they tell of a loss."""

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import wgpu
 
-from llathe.backends.cpu.limits import Limits
 from llathe.backends.gpu.device import Device, Dispatch
 from llathe.backends.gpu.shader import Shader
+from llathe.backends.program import Limits
 
 SECONDS = 0.05
 """For a run, which is long beside the wait for its end. The best of a few counts."""
@@ -62,6 +62,7 @@ def _best_time(device: Device, dispatches: Sequence[Dispatch]) -> float:
         device.wait()
         return time.perf_counter() - start
 
+    seconds(1)  # A first run may be slow enough to pass for a long one.
     repeats = 1
     while seconds(repeats) < SECONDS:
         repeats *= 2

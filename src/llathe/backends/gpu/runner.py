@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ import wgpu
 
 from llathe.backends.gpu.device import READ_BACK, Device, Dispatch
 from llathe.backends.gpu.lowering import Lowering
-from llathe.backends.gpu.memory import Buffer, Columns
-from llathe.backends.gpu.shader import Section
+from llathe.backends.gpu.memory import Buffer, CacheLayer, Columns
+from llathe.backends.gpu.shader import TILE_TOKENS, Section, ceil_div
 from llathe.backends.gpu.stages import Launch, Multiply
 from llathe.backends.gpu.step import Step, cut
 from llathe.backends.program import InterruptedStepError
+from llathe.errors import LlatheError
 from llathe.formats.tensor import Floats
 from llathe.graph import Batch
 
@@ -32,6 +34,7 @@ MOST_ROWS = 2048
 MOST_PLANS = 256
 MOST_DISPATCHES = 2048
 """In a submission, which is as many as one set of timestamps can time."""
+SERIAL_BYTES = 4
 
 
 class Runner:
@@ -44,6 +47,7 @@ class Runner:
         self._interrupted = interrupted
         self._batch = Buffer(device, "the batch")
         self._read_back = Buffer(device, "logits", READ_BACK)
+        self._serial = 0
         self._groups: dict[Hashable, wgpu.GPUBindGroup] = {}
         self._plans: dict[Hashable, list[Dispatch]] = {}
         self._encoded: dict[Hashable, wgpu.GPUCommandBuffer] = {}
@@ -63,7 +67,7 @@ class Runner:
         start = 0
         while start < size:
             too_many = batch.outputs[batch.outputs >= start][self._most_outputs :]
-            stop = min(size, start + tokens, *too_many.tolist())
+            stop = min([start + even_piece(size - start, tokens), *too_many.tolist()])
             yield cut(batch, start, stop)
             start = stop
 
@@ -73,12 +77,12 @@ class Runner:
         commands, last = self._encoded.pop(step.shape, None), plan
         if not commands:
             last = self._run_all_but_last(plan)
-            commands = self._encode_last(last, size)
+            commands = self._encode(last, size)
         device.submit(commands)
         # A decoding step is most likely followed by its like. Encode that while the GPU is busy.
         repeats = len(last) == len(plan) and len(batch.outputs) == len(batch.tokens)
-        self._encoded = {step.shape: self._encode_last(plan, size)} if repeats else {}
-        rows = np.frombuffer(device.read(self._read_back.handle, size or 4)[:size], np.float32)
+        self._encoded = {step.shape: self._encode(plan, size)} if repeats else {}
+        rows = np.frombuffer(self._read(size), np.float32)
         self._check_interrupt()
         return rows.reshape(-1, logits.stride)[:, : logits.width]
 
@@ -92,7 +96,7 @@ class Runner:
 
     def _most_rows(self, rows: Section) -> int:
         sizes = [4 * x.stride for x in self._lowering.activations if x.rows == rows]
-        most = self._device.binding_bytes // max(self._query_bytes, *sizes)
+        most = (self._device.binding_bytes - SERIAL_BYTES) // max(self._query_bytes, *sizes)
         for stage in self._lowering.stages:
             if isinstance(stage, Multiply) and stage.rows == rows:
                 most = min(most, DISPATCH_WORK // stage.part.size)
@@ -104,7 +108,7 @@ class Runner:
         step = Step(batch, lowering.rotaries, lowering.kinds, room)
         for buffer, size in (
             (self._batch, step.words.nbytes),
-            (self._read_back, 4 * lowering.logits.stride * len(batch.outputs)),
+            (self._read_back, 4 * lowering.logits.stride * len(batch.outputs) + SERIAL_BYTES),
             (lowering.turned, self._query_bytes * len(batch.tokens)),
             (lowering.partials, step.partial_bytes),
             *((x.buffer, 4 * x.stride * step.rows[x.rows]) for x in lowering.activations),
@@ -114,10 +118,23 @@ class Runner:
                 buffer.grow(size)
         for layer in lowering.layers:
             if layer.pages < step.pages:
-                self._forget()
-                layer.grow(min(self._most_pages, max(FIRST_PAGES, step.pages * 3 // 2)))
+                self._grow(layer, step.pages)
+        step.words[0] = self._next_serial()
         self._device.write(self._batch.handle, 0, step.words)
         return step
+
+    def _grow(self, layer: CacheLayer, pages: int) -> None:
+        """With room to spare, if there is memory for that."""
+        self._forget()
+        with suppress(LlatheError):
+            layer.grow(min(self._most_pages, max(FIRST_PAGES, pages * 3 // 2)))
+        if layer.pages < pages:
+            layer.grow(pages)
+
+    def _next_serial(self) -> int:
+        """Never zero, which is what a new buffer holds."""
+        self._serial = self._serial % (2**32 - 1) + 1
+        return self._serial
 
     def _forget(self) -> None:
         self._groups, self._plans, self._encoded = {}, {}, {}
@@ -146,12 +163,13 @@ class Runner:
     def _run_all_but_last(self, plan: list[Dispatch]) -> list[Dispatch]:
         """A long step goes in several submissions, each sized by the pace of the one before."""
         while len(first := self._submission(plan)) < len(plan):
-            commands, start = self._device.encode(first).finish(), time.perf_counter()
+            commands, start = self._encode(first, 0), time.perf_counter()
             self._device.submit(commands)
-            self._device.wait()
+            self._read(0)
             pace = sum(dispatch.work for dispatch in first) / (time.perf_counter() - start)
             self._submission_work = max(pace * SUBMISSION_SECONDS, self._submission_work / 2)
             self._check_interrupt()
+            self._device.write(self._batch.handle, 0, np.array([self._next_serial()], np.uint32))
             plan = plan[len(first) :]
         return plan
 
@@ -164,15 +182,34 @@ class Runner:
                 return plan[:count]
         return plan
 
-    def _encode_last(self, dispatches: list[Dispatch], size: int) -> wgpu.GPUCommandBuffer:
-        """With no logits to copy, one float still gives the host something to wait for."""
+    def _encode(self, dispatches: list[Dispatch], size: int) -> wgpu.GPUCommandBuffer:
+        """It ends by copying `size` bytes of logits for the host, and then the serial number."""
         encoder, logits = self._device.encode(dispatches), _handle(self._lowering.logits.buffer)
-        encoder.copy_buffer_to_buffer(logits, 0, self._read_back.handle, 0, size or 4)
+        read_back = self._read_back.handle
+        if size:
+            encoder.copy_buffer_to_buffer(logits, 0, read_back, 0, size)
+        encoder.copy_buffer_to_buffer(self._batch.handle, 0, read_back, size, SERIAL_BYTES)
         return encoder.finish()
+
+    def _read(self, size: int) -> memoryview:
+        """On Metal a submission that failed may look finished, and leave the last one's logits."""
+        data = self._device.read(self._read_back.handle, size + SERIAL_BYTES)
+        if int.from_bytes(data[size:], "little") != self._serial:
+            raise wgpu.GPUError("the device is lost: it dropped a submission")
+        return data[:size]
 
     def _check_interrupt(self) -> None:
         if self._interrupted.is_set():
             raise InterruptedStepError
+
+
+def even_piece(rows: int, most: int) -> int:
+    """The first of a few like pieces of up to `most` rows, in whole tiles if one fits."""
+    if rows <= most:
+        return rows
+    unit = TILE_TOKENS if most >= TILE_TOKENS else 1
+    pieces = ceil_div(rows, most // unit * unit)
+    return unit * ceil_div(rows, pieces * unit)
 
 
 def _handle(argument: Any) -> wgpu.GPUBuffer:

@@ -24,6 +24,8 @@ PAGE_SIZE = 128
 SEGMENT = 2 * PAGE_SIZE
 """Positions that have a softmax of their own. Eight KV heads at 4,096 make 128 workgroups."""
 ROW_THREADS = 64
+SUBGROUP_THREADS = (PAGE_SIZE, 256)
+"""The sizes of the workgroups that use subgroups."""
 ACTIVATIONS = (None, "silu", "gelu")
 TASK_FIELDS = (
     *("token", "position", "table", "rows"),

@@ -66,8 +66,8 @@ class Tasks:
 class Step:
     """`words` goes to the device. Steps of the same `shape` take the same dispatches.
 
-    After the fixed sections come the angles of each rotation, and then the whole and the split
-    tasks of each kind of attention.
+    The first word is left for a serial number. After the fixed sections come the angles of each
+    rotation, and then the whole and the split tasks of each kind of attention.
     """
 
     def __init__(
@@ -90,6 +90,7 @@ class Step:
         self.partial_bytes = 0
         self.tasks = {heads: self._divide(heads, runs, partial_room) for heads in kinds}
         tasks = list(chain(*self.tasks.values()))
+        # Whole tasks' segments change no grid, but they do the work that submissions are cut by.
         self.shape = (
             *self.rows.values(),
             self.copies,
@@ -100,8 +101,8 @@ class Step:
             *(rotary.table(batch.positions).view(np.uint32).ravel() for rotary in rotaries),
             *(list(chain(*each.records)) for each in tasks),
         ]
-        starts = list(accumulate(map(len, sections), initial=len(sections) + 1))
-        self.words = np.concatenate([starts, *sections], dtype=np.uint32, casting="unsafe")
+        starts = list(accumulate(map(len, sections), initial=len(sections) + 2))
+        self.words = np.concatenate([[0], starts, *sections], dtype=np.uint32, casting="unsafe")
 
     def _divide(self, heads: Heads, runs: list[Run], room: int) -> tuple[Tasks, Tasks]:
         """Either way gives the same bits, so the choice may depend on the batch."""

@@ -1,4 +1,4 @@
-// The step's batch: a table of where each section starts, and then the sections.
+// The step's batch: a serial number, a table of where each section starts, and the sections.
 var<storage, read> batch: array<u32>;
 
 # for section in Section
@@ -6,11 +6,11 @@ const {{ section.name }} = {{ section.value }}u;
 # endfor
 
 fn count(section: u32) -> u32 {
-    return batch[section + 1] - batch[section];
+    return batch[section + 2] - batch[section + 1];
 }
 
 fn entry(section: u32, index: u32) -> u32 {
-    return batch[batch[section] + index];
+    return batch[batch[section + 1] + index];
 }
 
 // Where a matrix of activations lies in its buffer: its first float, and the floats in a row.

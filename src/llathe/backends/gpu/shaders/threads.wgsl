@@ -1,4 +1,5 @@
 // Numbers a workgroup's threads so that a subgroup, whatever its size, has consecutive ones.
+// That takes full subgroups, which are checked when a device opens.
 struct Thread {
 # if subgroups
     @builtin(subgroup_id) subgroup: u32,
