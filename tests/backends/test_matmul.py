@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from support.gpu import GPUS
 from support.graphs import (
     BACKENDS,
     EVERY_TIER,
@@ -68,12 +69,14 @@ if "LLATHE_ISA" not in os.environ:
 @pytest.mark.parametrize("fill", [None, 0xFF, 0x7F, 0x80, 0x00], ids=str)
 def test_every_type_with_random_and_extreme_codes(type, tier, fill):
     rng = np.random.default_rng(1)
-    x, weight = exact_inputs(rng, 20, 512), random_tensor(rng, type, 70, 512, fill=fill)
+    count = 40 if tier in GPUS else 20  # A GPU takes tiles from 33 tokens on.
+    x, weight = exact_inputs(rng, count, 512), random_tensor(rng, type, 70, 512, fill=fill)
     node = Linear(table(x), weight)
-    together = evaluate(node, range(20), tier=tier)
+    together = evaluate(node, range(count), tier=tier)
     # Rounding to 16-bit activations moves a value by at most 2**-16 of its block's largest.
     assert_close(together, x, weight, 1e-5)
-    np.testing.assert_array_equal(evaluate(node, range(20), sizes=[1, 18, 1], tier=tier), together)
+    apart = evaluate(node, range(20), sizes=[1, 18, 1], tier=tier)
+    np.testing.assert_array_equal(apart, together[:20])
 
 
 @pytest.mark.parametrize("type", [type for type in TYPES if type.quantized], ids=name)
@@ -98,15 +101,27 @@ def test_every_token_count_gives_the_same_bits(tier, type):
             np.testing.assert_array_equal(run_in_chunks(program, range(count)), whole[:count])
 
 
+@pytest.mark.parametrize("type", [Q4_0, F32], ids=name)
+@pytest.mark.parametrize("tier", BACKENDS)
+def test_long_rows_that_do_not_divide_evenly(tier, type):
+    """A GPU cuts these 65 runs into slices of three: 21 full, one short and ten empty."""
+    rng = np.random.default_rng(9)
+    x, weight = exact_inputs(rng, 40, 2304)[:, :2080], random_tensor(rng, type, 33, 2080)
+    node = Linear(table(x), weight)
+    together = evaluate(node, range(40), tier=tier)
+    assert_close(together, x, weight, 1e-5)
+    np.testing.assert_array_equal(evaluate(node, range(5), sizes=[1, 4], tier=tier), together[:5])
+
+
 @pytest.mark.parametrize("tier", TARGETS)
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (31, 33), (33, 31), (65, 352)])
 def test_awkward_shapes_with_bias_activation_and_residual(tier, rows, columns):
     rng = np.random.default_rng(4)
-    x, residual = table(rng.standard_normal((9, columns))), table(rng.standard_normal((9, rows)))
+    x, residual = (table(rng.standard_normal((49, width))) for width in (columns, rows))
     bias = rng.standard_normal(rows, np.float32)
     node = residual + Linear(x, random_tensor(rng, F32, rows, columns), bias, "gelu")
-    want = evaluate(node, range(9), "reference")
-    np.testing.assert_allclose(evaluate(node, range(9), sizes=[1, 8], tier=tier), want, atol=1e-5)
+    got = evaluate(node, range(49), sizes=[1, 8, 40], tier=tier)
+    np.testing.assert_allclose(got, evaluate(node, range(49), "reference"), atol=1e-5)
 
 
 @pytest.mark.parametrize(("gate", "up"), [(F16, F16), (Q8_0, Q8_0), (F16, Q8_0)], ids=name)

@@ -1,7 +1,8 @@
-"""SmolLM2 on the tier that LLATHE_ISA names."""
+"""SmolLM2 on the tier that LLATHE_ISA names, and on the GPU."""
 
 import numpy as np
 import pytest
+from support.gpu import require_gpu
 from support.graphs import DEFAULT_TIER
 
 import llathe
@@ -32,3 +33,14 @@ def test_rounded_activations_stay_close_and_chunks_change_no_bit(monkeypatch, qu
     divergence = (np.exp(want) * (want - log_softmax(logits))).sum(-1).mean()
     print(f"{DEFAULT_TIER} {quant}: mean KL divergence {divergence:.1e}")
     assert divergence < 1e-2
+
+
+@pytest.mark.parametrize("quant", ["F16", "Q8_0", "Q4_0", "Q4_K_M"])
+def test_the_gpu_is_close_to_the_cpu_in_f32(quant):
+    require_gpu()
+    logs = []
+    for settings in ({"compute": "f32"}, {"device": "gpu"}):
+        with llathe.load(MODEL, quant=quant, **settings) as model:
+            logs.append(log_softmax(model.logits(model.tokenize(TEXT)[:4])))
+    want, got = logs
+    assert (np.exp(want) * (want - got)).sum(-1).max() < 1e-3

@@ -1,14 +1,17 @@
 """The engine and the commands on a GPU."""
 
 import json
+import os
+import subprocess
 
 import pytest
 from support.gpu import require_gpu
+from support.server import PROGRAM, serve
 from support.tiny import tiny_weights, write_tiny_gguf
 
 import llathe
-from llathe.backends.cpu.limits import Limits
 from llathe.backends.gpu import list_adapters
+from llathe.backends.program import Limits
 from llathe.cli import bench, profile
 from llathe.cli.main import main
 from llathe.measure.rig import Rig
@@ -54,6 +57,24 @@ def test_run_gives_the_answer_of_the_cpu(call, flag):
     output, errors = call("run", f"Hi --temp 0 -n 6 {flag}")
     assert f"gpu {list_adapters()[0].name}" in errors
     assert output == call("run", "Hi --temp 0 -n 6 --compute f32").out
+
+
+def test_the_server_answers_from_the_gpu(path):
+    options = {"max_tokens": 4, "temperature": 0}
+    with serve(path, "--device", "gpu", "--no-warmup") as server:
+        answer = server.post("/v1/completions", {"prompt": [5], **options}).json
+    assert f"gpu {list_adapters()[0].name}" in "".join(server.log)
+    with llathe.load(path, device="gpu") as model:
+        assert answer["choices"][0]["text"] == model.generate([5], **options).text != ""
+
+
+def test_info_lists_the_adapters_and_is_quiet_without_a_desktop():
+    require_gpu()
+    env = {name: x for name, x in os.environ.items() if name != "XDG_RUNTIME_DIR"}
+    result = subprocess.run([*PROGRAM, "info"], env=env, capture_output=True, text=True, check=True)
+    listed = [line[12:] for line in result.stdout.splitlines() if line.startswith("GPU")]
+    assert listed == [str(adapter) for adapter in list_adapters()]
+    assert "XDG_RUNTIME_DIR" not in result.stderr
 
 
 def test_bench_names_the_gpu_and_gives_shares_of_its_limits(call):
