@@ -4,7 +4,6 @@ import os
 
 import numpy as np
 import pytest
-from support.gpu import GPUS
 from support.graphs import (
     BACKENDS,
     EVERY_TIER,
@@ -69,7 +68,7 @@ if "LLATHE_ISA" not in os.environ:
 @pytest.mark.parametrize("fill", [None, 0xFF, 0x7F, 0x80, 0x00], ids=str)
 def test_every_type_with_random_and_extreme_codes(type, tier, fill):
     rng = np.random.default_rng(1)
-    count = 40 if tier in GPUS else 20  # A GPU takes tiles from 33 tokens on.
+    count = 40 if tier == "gpu" else 20  # It takes tiles from 33 on, whatever its features.
     x, weight = exact_inputs(rng, count, 512), random_tensor(rng, type, 70, 512, fill=fill)
     node = Linear(table(x), weight)
     together = evaluate(node, range(count), tier=tier)
