@@ -120,9 +120,10 @@ class PagePool:
                 self._free(page)
 
     def forget(self) -> None:
-        """Evict every cached page."""
+        """Evict every cached page. The lowest go out first: the highest may have had no memory."""
         while self._cached:
             self._evict()
+        self._freed.sort(reverse=True)
 
     def _allocate(self) -> Page:
         spent = len(self._cached) >= self._budget or self._touched == self.size

@@ -34,7 +34,8 @@ PAGE_SIZE = 128
 """Positions in a page, which is also the segment of the softmax: long enough to amortize merging
 segments, and short enough that one head at 8,192 positions is work for 64 threads."""
 STRIP = 32
-LARGEST_HALF = 65504.0
+LARGEST_HALF, LARGEST_BFLOAT = 65504.0, (2 - 2**-7) * 2.0**127
+"""An infinity in the cache would make NaN even of the queries that give it no weight."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class HeadPage:
         if self.kv == "f16":
             return _saturated_half(x)
         if self.kv == "bf16":
-            return to_bfloat(x)
+            return to_bfloat(clamp(x, -LARGEST_BFLOAT, LARGEST_BFLOAT))
         if self.kv == "q8_0":
             half = _saturated_half(abs(x).view(i32).padded(STRIP).max().view(f32) / 127)
             scale_place.store(half)
@@ -120,5 +121,4 @@ class HeadPage:
 
 
 def _saturated_half(x: Value) -> Value:
-    """An infinity in the cache would make NaN even of the queries that give it no weight."""
     return to_half(clamp(x, -LARGEST_HALF, LARGEST_HALF))
