@@ -101,3 +101,16 @@ def test_norms_sums_and_caps(tier, width, size, centered):
     node = SoftCap(Norm(x, weight, 1e-5, bias if centered else None, centered) + positions, 3.0)
     want = evaluate(node, [4, 3, 2, 1, 0], "reference")
     np.testing.assert_allclose(evaluate(node, [4, 3, 2, 1, 0], tier=tier), want, atol=3e-6)
+
+
+@pytest.mark.parametrize("tier", BACKENDS)
+@pytest.mark.parametrize("huge", [3.4e38, -3.4e38])
+def test_a_value_that_would_round_to_infinity_cannot_leak_from_a_page(tier, huge):
+    x, values = table(np.ones((2, 16))), table([[1] * 16, [huge] * 16])
+    with compile_graph(
+        Graph.of(Attention(x, x, values, 16, 0.25)), tier=tier, kv="bf16"
+    ) as program:
+        first, second = run_in_chunks(program, [0, 1])
+        np.testing.assert_array_equal(first, 1)
+        np.testing.assert_allclose(second, huge / 2, rtol=2**-7)
+        np.testing.assert_array_equal(run_in_chunks(program, [0]), np.ones((1, 16)))

@@ -13,7 +13,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 from support.gpu import GPUS, open_gpu, require_gpu
-from support.graphs import compile_graph, run_in_chunks, table, transformer
+from support.graphs import run_in_chunks, transformer
 from support.oracles import absent
 from support.tiny import write_tiny_gguf
 
@@ -21,7 +21,7 @@ from llathe import LlatheError, RequestError
 from llathe.backends import InterruptedStepError, Settings, open_backend
 from llathe.backends.gpu import Adapter, adapters
 from llathe.formats.tensor import Q4_0
-from llathe.graph import Attention, Batch, Graph, Span
+from llathe.graph import Batch, Span
 
 GRAPH = transformer(Q4_0)
 TOKENS = np.random.default_rng(0).integers(0, 100, 300).tolist()
@@ -165,17 +165,6 @@ def test_a_cache_that_cannot_grow_by_half_grows_by_what_is_needed(gpu, monkeypat
         want = program.run(ONE_TOKEN)
         monkeypatch.setattr(gpu.device._handle, "create_buffer", ration)
         np.testing.assert_array_equal(program.run(Batch.of([Span([1], 0, [100])])), want)
-
-
-@pytest.mark.parametrize("tier", GPUS)
-@pytest.mark.parametrize("huge", [3.4e38, -3.4e38])
-def test_a_value_that_would_round_to_infinity_cannot_leak_from_a_page(tier, huge):
-    x, values = table(np.ones((2, 16))), table([[1] * 16, [huge] * 16])
-    with compile_graph(
-        Graph.of(Attention(x, x, values, 16, 0.25)), tier=tier, kv="bf16"
-    ) as program:
-        np.testing.assert_allclose(run_in_chunks(program, [0, 1])[1], huge / 2, rtol=2**-7)
-        np.testing.assert_array_equal(run_in_chunks(program, [0]), np.ones((1, 16)))
 
 
 def test_subgroups_that_are_not_full_are_left_unused(gpu, monkeypatch):
