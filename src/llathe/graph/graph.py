@@ -33,6 +33,14 @@ class Graph:
     def logits(self) -> Node:
         return self.nodes[-1]
 
+    def users(self) -> dict[Node, list[Node]]:
+        """For each node, those that read it, once for each input that it is of theirs."""
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for source in node.inputs.values():
+                users[source].append(node)
+        return users
+
     @property
     def attentions(self) -> list[Attention]:
         return [node for node in self.nodes if isinstance(node, Attention)]

@@ -1,7 +1,6 @@
 """From a graph to stages. Norms fuse into a matmul's input, and sums into its store."""
 
 import re
-from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
 import numpy as np
@@ -44,10 +43,7 @@ class Lowering:
 
     def __init__(self, graph: Graph, settings: Settings, tier: Tier) -> None:
         self._settings, self._tier = settings, tier
-        self._users: dict[Node, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            for source in node.inputs.values():
-                self._users[source].append(node)
+        self._users = graph.users()
         self._layers: dict[Attention, CacheLayer] = {}
         self.page_bytes = 0
         for layer in graph.attentions:

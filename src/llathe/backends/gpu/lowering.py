@@ -49,10 +49,7 @@ class Lowering:
 
     def __init__(self, graph: Graph, kv: str, device: Device) -> None:
         self._kv, self._device = kv, device
-        self._users: dict[Node, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            for source in node.inputs.values():
-                self._users[source].append(node)
+        self._users = graph.users()
         self.rotaries = list(dict.fromkeys(n.rotary for n in graph.attentions if n.rotary))
         self.kinds = list(dict.fromkeys(map(_heads_of, graph.attentions)))
         self.layers: list[CacheLayer] = []
