@@ -27,7 +27,7 @@ test-oldest: .venv/with-release
 	build/oldest/bin/pytest -q -n auto -m "not oracle and not release"
 
 # The kernels' tests and a real model on each tier, emulated where it must be, and then every kernel
-# compiled for every tier and system, and the real model on the GPU. It takes an hour on two cores.
+# compiled for every tier and system, and the real model on the GPU. It takes about an hour on two cores.
 TIERS ?= $(shell cd tests && ../$(BIN)/python -c 'import support.graphs as g; print(*g.EVERY_TIER)')
 SLOW := $(BIN)/pytest -q -n auto -m "exhaustive or not exhaustive"
 test-tiers: .venv/with-test

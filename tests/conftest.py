@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 # The tests compile hundreds of kernels that no user needs. They are kept for the next run.
@@ -6,6 +7,8 @@ os.environ.setdefault("LLATHE_CACHE", str(Path(__file__).parent.parent / ".kerne
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "exhaustive: runs only when -m names it, as it is slow")
     if "exhaustive" not in (chosen := config.option.markexpr):
         config.option.markexpr = f"({chosen}) and not exhaustive" if chosen else "not exhaustive"
