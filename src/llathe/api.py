@@ -12,6 +12,7 @@ import numpy as np
 from llathe import models
 from llathe.backends import Settings, open_backend
 from llathe.engine.engine import Engine
+from llathe.engine.infilling import plan_infill
 from llathe.engine.jobs import Job
 from llathe.engine.loading import cache_budget, pool_size, read_checkpoint, weight_bytes
 from llathe.engine.options import Options, flag, whole_number
@@ -19,7 +20,6 @@ from llathe.engine.requests import Completion, Generate, Logits, Score, Token
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
 from llathe.text import load_tokenizer
-from llathe.text.infill import Infill
 from llathe.text.reply import Content, Part, Reasoning, ReplyParser, ToolCall, Tools, parser_for
 
 __all__ = ["Completion", "Content", "Model", "Reasoning", "ToolCall", "load"]
@@ -31,8 +31,6 @@ Result = TypeVar("Result")
 
 # A row of logits is up to 1 MiB, so a whole batch of them could outweigh a small model.
 LOGIT_BYTES_PER_STEP = 128 << 20
-# What an infill prompt leaves of the context, if `max_tokens` does not say.
-INFILL_ANSWER_TOKENS = 256
 
 
 def load(
@@ -158,12 +156,10 @@ class Model:
 
         What does not fit is trimmed far from the cursor, and the Completion says so.
         """
-        parsed, infill = Options.parse(options), Infill(self._tokenizer)
-        budget = infill_budget(self.context, parsed)
-        prompt = infill.prompt(
-            prefix, suffix, files=files, filename=filename, repository=repository, budget=budget
+        surroundings = {"files": files, "filename": filename, "repository": repository}
+        prompt, parsed = plan_infill(
+            self.engine, prefix, suffix, Options.parse(options), surroundings
         )
-        parsed = replace(parsed, end_tokens=parsed.end_tokens | infill.end_tokens)
         (completion,) = self._complete(self.engine.prepare(Generate(prompt.tokens, parsed)))
         return replace(completion, trimmed=prompt.trimmed)
 
@@ -234,12 +230,6 @@ class Model:
                 elif event.text:
                     yield event.text
         return completion
-
-
-def infill_budget(context: int, options: Options) -> int:
-    """The most tokens in an infill prompt."""
-    answer = INFILL_ANSWER_TOKENS if options.max_tokens < 0 else options.max_tokens
-    return context - min(answer, context // 2)
 
 
 def _parts(

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import Request
 from pydantic import AliasChoices, Field
 
+from llathe.engine.infilling import plan_infill
 from llathe.engine.lines import LineLimits
 from llathe.engine.options import Options
 from llathe.engine.requests import Completion, Generate, Token
@@ -94,7 +95,9 @@ def infill(service: Service, body: Infilling) -> Reply:
     service.check_size(body.n)
     options, files = _options(served, body), [(x.filename, x.text) for x in body.input_extra]
     prefix = body.input_prefix + body.prompt
-    prompt, options = served.infill(prefix, body.input_suffix, options, files)
+    prompt, options = plan_infill(
+        served.model.engine, prefix, body.input_suffix, options, {"files": files}
+    )
     return _NativeReply(served, body, "input_prefix", [prompt.tokens], options, prompt.trimmed)
 
 

@@ -9,6 +9,7 @@ from uuid import uuid4
 from fastapi import Request
 from pydantic import Field
 
+from llathe.engine.infilling import plan_infill
 from llathe.engine.jobs import Job
 from llathe.engine.requests import Completion, Generate, Token
 from llathe.server import logprobs
@@ -69,7 +70,7 @@ def complete(service: Service, body: TextCompletion) -> Reply:
     for prompt in listed:
         if body.suffix and isinstance(prompt, str):
             with blame("suffix"):
-                infill, options = served.infill(prompt, body.suffix, options)
+                infill, options = plan_infill(served.model.engine, prompt, body.suffix, options)
             tokens, trimmed = infill.tokens, trimmed or infill.trimmed
         elif body.suffix:
             raise invalid("suffix", "suffix needs a prompt that is a text")

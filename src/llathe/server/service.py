@@ -1,12 +1,11 @@
 """The models that a server holds, and the work that a request makes of them."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
 
-from llathe.api import Model, infill_budget
+from llathe.api import Model
 from llathe.engine.jobs import Job
 from llathe.engine.options import Options
 from llathe.engine.requests import Generate
@@ -15,7 +14,7 @@ from llathe.server import limits
 from llathe.server.bodies import Json, encode_prompt
 from llathe.server.errors import ContextExceededError, HttpError, blame, invalid
 from llathe.text import Tokenizer
-from llathe.text.infill import Infill, InfillPrompt, supports_infill
+from llathe.text.infill import supports_infill
 
 VERSION = version("llathe")
 _STRIDE, _CUT = 1 << 16, 128
@@ -53,20 +52,6 @@ class Served:
         parts = prompt if isinstance(prompt, list) else [prompt]
         self.check_length(source, "".join(part for part in parts if isinstance(part, str)))
         return encode_prompt(self.tokenizer, prompt)
-
-    def infill(
-        self,
-        prefix: str,
-        suffix: str,
-        options: Options,
-        files: Sequence[tuple[str, str]] = (),
-        most_tokens: int | None = None,
-    ) -> tuple[InfillPrompt, Options]:
-        """The prompt, and `options` with the tokens that end its answer."""
-        infill, context = Infill(self.tokenizer), self.model.context
-        budget = min(infill_budget(context, options), most_tokens or context)
-        prompt = infill.prompt(prefix, suffix, files=files, budget=budget)
-        return prompt, replace(options, end_tokens=options.end_tokens | infill.end_tokens)
 
     def jobs(self, source: str, requests: list[Generate], samples: int = 1) -> list[Job]:
         """`samples` jobs for each request in turn. `source` is the prompts' field."""
