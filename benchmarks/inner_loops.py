@@ -18,7 +18,7 @@ from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.jit import find_tier
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from support.assembly import inner_loops, loops, matmul_kernel, other_kernels
+from support.assembly import attention_kernel, inner_loops, loops, matmul_kernel
 
 CORES = {
     "avx2": "znver3",
@@ -91,7 +91,7 @@ class Core:
 
     def attention(self):
         mnemonic = f"({MULTIPLIES['Floats'][0]})"
-        code = other_kernels(self.tier)["attend"].assembly(self.triple)
+        code = attention_kernel(self.tier).assembly(self.triple)
         converting = inner_loops(code, "(vcvtph2ps|fcvtl)")
         loop = max(converting, key=lambda loop: loop.count(mnemonic))
         self.report("attention", loop.lines, loop.count(mnemonic) * self.tier.lanes, "f32")

@@ -8,10 +8,10 @@ from support.graphs import transformer
 
 from llathe.backends import Settings
 from llathe.backends.cpu import variants
-from llathe.backends.cpu.kernels.arithmetic import choose_arithmetic
-from llathe.backends.cpu.kernels.matmul import slice_blocks
+from llathe.backends.cpu.kernels.attention import attend
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
-from llathe.backends.cpu.launchers import Multiply
+from llathe.backends.cpu.launchers import MatmulPlan, Multiply
+from llathe.backends.cpu.weights import Packing
 from llathe.formats.tensor import F32
 
 # Windows gets ELF objects too, as it does when llvmlite runs there.
@@ -19,16 +19,22 @@ SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin", "windows": "pc
 _BRANCH = re.compile(r"(?:j\w+|b|b\.\w+|[ct]bn?z)\s.*?([.\w]*BB\w+)$")
 
 
+def matmul_plan(tier, layout, compute="auto"):
+    return MatmulPlan.of(tier, Packing.of(tier, layout, 4096, 4096), compute)
+
+
 def matmul_kernel(tier, type_name, tokens, compute="auto"):
-    arithmetic = choose_arithmetic(tier, LAYOUTS[type_name], compute)
-    blocks = slice_blocks(tier, arithmetic, 4096 // arithmetic.layout.size)
-    return Multiply(tier, "tokens", arithmetic, blocks, 1, 1, None, False).for_rows(tokens).variant
+    plan = matmul_plan(tier, LAYOUTS[type_name], compute)
+    return Multiply(plan, "tokens", pairs=1).for_rows(tokens).variant
 
 
-def other_kernels(tier, kv="f16"):
-    """All of a Llama's kernels but its matmuls, by name."""
-    found = variants(transformer(F32, head_size=64), Settings(128, 1, kv=kv), tier).values()
-    return {v.kernel.function.__name__: v for v in found if "arithmetic" not in v.constants}
+def model_kernels(tier, graph, **settings):
+    return list(variants(graph, Settings(128, 1, **settings), tier).values())
+
+
+def attention_kernel(tier):
+    found = model_kernels(tier, transformer(F32, head_size=64))
+    return next(variant for variant in found if variant.kernel is attend)
 
 
 class Loop(NamedTuple):

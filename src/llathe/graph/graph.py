@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from llathe.graph.ops import Attention, Embed, Node, SelectRows
+from llathe.graph.ops import Add, Attention, Embed, GatedLinear, Linear, Node, Norm, SelectRows
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,6 +34,7 @@ class Graph:
     def logits(self) -> Node:
         return self.nodes[-1]
 
+    @cached_property
     def users(self) -> dict[Node, list[Node]]:
         """For each node, those that read it, once for each input that it is of theirs."""
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
@@ -40,6 +42,23 @@ class Graph:
             for source in node.inputs.values():
                 users[source].append(node)
         return users
+
+    def feeds_only_matmuls(self, node: Node) -> bool:
+        """Whether it is a norm of whole rows, which its users can apply as they load."""
+        kinds = {type(user) for user in self.users[node]}
+        whole_rows = isinstance(node, Norm) and len(node.weight) == node.width
+        return whole_rows and bool(kinds) and kinds <= {Linear, GatedLinear}
+
+    def feeds_only_a_sum(self, node: Node) -> bool:
+        """Whether it is a matmul that can add the sum's other term as it stores."""
+        return isinstance(node, Linear) and [type(user) for user in self.users[node]] == [Add]
+
+    def as_residual(self, node: Add) -> tuple[Linear, Node] | None:
+        """The sum as such a matmul and the other term, if it has one."""
+        for term, other in ((node.right, node.left), (node.left, node.right)):
+            if isinstance(term, Linear) and self.feeds_only_a_sum(term):
+                return term, other
+        return None
 
     @property
     def attentions(self) -> list[Attention]:

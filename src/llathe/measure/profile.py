@@ -9,18 +9,15 @@ from typing import Any
 from llathe.backends.program import Limits, Timing
 from llathe.engine.pages import pages_for
 from llathe.graph import Batch
-from llathe.measure.bench import label
+from llathe.measure import bench
 from llathe.measure.rig import Rig, Setup
 from llathe.measure.tables import Column, Record
 
 
 @dataclass(frozen=True)
-class Workload:
-    """Each of `sequences` has `depth` positions cached, and then takes a prompt or decodes."""
+class Workload(bench.Workload):
+    """The same work for each of `sequences`, together."""
 
-    prompt: int
-    generated: int
-    depth: int = 0
     sequences: int = 1
 
 
@@ -34,7 +31,7 @@ class Profile:
     @property
     def name(self) -> str:
         sequences = self.fields["n_sequences"]
-        return label(self.fields) + (f", {sequences} sequences" if sequences > 1 else "")
+        return bench.label(self.fields) + (f", {sequences} sequences" if sequences > 1 else "")
 
 
 def profile(setup: Setup, workloads: Sequence[Workload], repetitions: int = 3) -> Iterator[Profile]:

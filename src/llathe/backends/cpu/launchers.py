@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llathe.backends.cpu.kernels import attention, matmul
+from llathe.backends.cpu.kernels.arithmetic import choose_arithmetic
 from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
 from llathe.backends.cpu.kernels.layouts import GROUPS
+from llathe.backends.cpu.kernels.rows import Normalization, prepare
 from llathe.backends.cpu.stages import UNLIMITED, Cost, Launch, Launcher, Rows
 from llathe.backends.cpu.step import Step
+from llathe.backends.cpu.weights import Packing
 from llathe.jit import Kernel, Tier, Variant
 
 
@@ -36,15 +39,39 @@ class ByRow(Launcher):
 
 
 @dataclass(frozen=True)
-class Multiply(Launcher):
+class MatmulPlan:
+    """How a packed matrix multiplies: with which arithmetic, in `slices` of `blocks` each."""
+
     tier: Tier
-    rows: Rows
     arithmetic: Arithmetic
     blocks: int
     slices: int
+
+    @classmethod
+    def of(cls, tier: Tier, shape: Packing, compute: str) -> "MatmulPlan":
+        arithmetic = choose_arithmetic(tier, shape.layout, compute)
+        blocks = matmul.slice_blocks(tier, arithmetic, shape.blocks)
+        return cls(tier, arithmetic, blocks, shape.blocks // blocks)
+
+    @property
+    def token_bytes(self) -> int:
+        """Of a token's prepared activations."""
+        return self.slices * self.blocks * self.arithmetic.activations.bytes
+
+    def preparer(self, width: int, norm: Normalization | None = None) -> Variant:
+        activations = self.arithmetic.activations
+        return prepare.specialize(
+            self.tier, width=width, norm=norm, activations=activations, slice_blocks=self.blocks
+        )
+
+
+@dataclass(frozen=True)
+class Multiply(Launcher):
+    plan: MatmulPlan
+    rows: Rows
     pairs: int
-    activation: str | None
-    gated: bool
+    activation: str | None = None
+    gated: bool = False
 
     kernel = matmul.matmul
     reads_batch = False
@@ -53,17 +80,18 @@ class Multiply(Launcher):
         return self.for_rows(step.rows[self.rows])
 
     def cost(self, step: Step) -> Cost:
-        layout, rows = self.arithmetic.layout, step.rows[self.rows]
-        blocks = 2 * self.pairs * GROUPS * self.tier.lanes * self.slices * self.blocks
-        operands = self.arithmetic.activations.name
-        return Cost(blocks * layout.bytes, blocks * layout.size * rows, operands)
+        plan, layout = self.plan, self.plan.arithmetic.layout
+        blocks = 2 * self.pairs * GROUPS * plan.tier.lanes * plan.slices * plan.blocks
+        products = blocks * layout.size * step.rows[self.rows]
+        return Cost(blocks * layout.bytes, products, plan.arithmetic.activations.name)
 
     def for_rows(self, rows: int) -> Launch:
-        single = 0 < rows <= self.arithmetic.single_tile(self.tier)
+        tier, arithmetic = self.plan.tier, self.plan.arithmetic
+        single = 0 < rows <= arithmetic.single_tile(tier)
         variant = self.kernel.specialize(
-            self.tier,
-            arithmetic=self.arithmetic.for_single_tile(rows) if single else self.arithmetic,
-            blocks=self.blocks,
+            tier,
+            arithmetic=arithmetic.for_single_tile(rows) if single else arithmetic,
+            blocks=self.plan.blocks,
             tokens=rows if single else None,
             activation=self.activation,
             gated=self.gated,

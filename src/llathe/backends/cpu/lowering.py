@@ -5,11 +5,10 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from llathe.backends.cpu.kernels import attention, matmul, packing, rows
+from llathe.backends.cpu.kernels import attention, packing, rows
 from llathe.backends.cpu.kernels.activations import Activations
-from llathe.backends.cpu.kernels.arithmetic import choose_arithmetic
 from llathe.backends.cpu.kernels.cache import HeadPage
-from llathe.backends.cpu.launchers import Attend, ByRow, Multiply, RotateAndCache
+from llathe.backends.cpu.launchers import Attend, ByRow, MatmulPlan, Multiply, RotateAndCache
 from llathe.backends.cpu.stages import (
     UNLIMITED,
     Argument,
@@ -42,8 +41,7 @@ class Lowering:
     """`stages` compute `logits`, with a KV cache whose pages take `page_bytes`."""
 
     def __init__(self, graph: Graph, settings: Settings, tier: Tier) -> None:
-        self._settings, self._tier = settings, tier
-        self._users = graph.users()
+        self._graph, self._settings, self._tier = graph, settings, tier
         self._layers: dict[Attention, CacheLayer] = {}
         self.page_bytes = 0
         for layer in graph.attentions:
@@ -54,17 +52,10 @@ class Lowering:
         self._buffers: dict[Node, Buffer] = {}
         self._prepared: dict[tuple[Node, Activations], Buffer] = {}
         for node in graph.nodes:
-            if not self._may_fuse(node):
+            # What may fuse is left to its users, which lower it by itself only if they must.
+            if not (graph.feeds_only_matmuls(node) or graph.feeds_only_a_sum(node)):
                 self._buffer(node)
         self.logits = self._buffer(graph.logits)
-
-    def _may_fuse(self, node: Node) -> bool:
-        """Such a node is left to its users, which lower it by itself only if they must."""
-        users = self._users[node]
-        if isinstance(node, Norm):
-            whole_rows = len(node.weight) == node.width
-            return whole_rows and all(isinstance(user, Linear | GatedLinear) for user in users)
-        return isinstance(node, Linear) and len(users) == 1 and isinstance(users[0], Add)
 
     def _buffer(self, node: Node) -> Buffer:
         if node not in self._buffers:
@@ -97,9 +88,8 @@ class Lowering:
             case Attention():
                 return self._attention(node)
             case Add():
-                for term, other in ((node.right, node.left), (node.left, node.right)):
-                    if isinstance(term, Linear) and self._may_fuse(term):
-                        return self._linear(term, residual=self._buffer(other))
+                if fused := self._graph.as_residual(node):
+                    return self._linear(fused[0], residual=self._buffer(fused[1]))
                 terms = {"left": self._buffer(node.left), "right": self._buffer(node.right)}
                 return self._by_row(rows.combine, node, terms, multiply=False)
             case SoftCap():
@@ -144,44 +134,34 @@ class Lowering:
         bias: Argument = 0,
         residual: Argument = 0,
     ) -> Buffer:
-        arithmetic = choose_arithmetic(self._tier, shape.layout, self._settings.compute)
-        blocks = matmul.slice_blocks(self._tier, arithmetic, shape.blocks)
-        x = self._prepare(node.x, arithmetic.activations, shape.blocks, blocks)
-        gated, slices = isinstance(node, GatedLinear), shape.blocks // blocks
+        plan = MatmulPlan.of(self._tier, shape, self._settings.compute)
+        x, gated = self._prepare(node.x, plan), isinstance(node, GatedLinear)
         return self._emit(
             _role(streams[0].tensor) + ("_up" if gated else ""),
-            Multiply(self._tier, x.rows, arithmetic, blocks, slices, pairs, node.activation, gated),
+            Multiply(plan, x.rows, pairs, node.activation, gated),
             _rows_of(node, x.rows),
             activations=x,
             first=streams[0],
             second=streams[1],
             pairs=pairs,
-            slices=slices,
+            slices=plan.slices,
             bias=bias,
             residual=residual,
             stride=rows.stride_of(node.width),
         )
 
-    def _prepare(
-        self, node: Node, activations: Activations, blocks: int, slice_blocks: int
-    ) -> Buffer:
+    def _prepare(self, node: Node, plan: MatmulPlan) -> Buffer:
         """`node` as a matmul's input, made once for all the matmuls that take it in this form."""
+        activations = plan.arithmetic.activations
         if (node, activations) not in self._prepared:
             source, norm, parameters = node, None, None
-            if isinstance(node, Norm) and self._may_fuse(node):
+            if isinstance(node, Norm) and self._graph.feeds_only_matmuls(node):
                 source, (norm, parameters) = node.x, _normalization(node)
             x = self._buffer(source)
-            variant = rows.prepare.specialize(
-                self._tier,
-                width=node.width,
-                norm=norm,
-                activations=activations,
-                slice_blocks=slice_blocks,
-            )
             self._prepared[node, activations] = self._emit(
                 "norm_prepare" if norm else "prepare",
-                ByRow(variant, x.rows),
-                Buffer(blocks * activations.bytes, x.rows),
+                ByRow(plan.preparer(node.width, norm), x.rows),
+                Buffer(plan.token_bytes, x.rows),
                 x=x,
                 parameters=0 if parameters is None else parameters,
             )

@@ -11,10 +11,9 @@ import numpy as np
 from llathe.backends.cpu import CpuBackend
 from llathe.backends.cpu.kernels import matmul, rows
 from llathe.backends.cpu.kernels.activations import SLACK_BYTES
-from llathe.backends.cpu.kernels.arithmetic import choose_arithmetic
 from llathe.backends.cpu.kernels.layouts import Layout
 from llathe.backends.cpu.kernels.worker import Column
-from llathe.backends.cpu.launchers import Multiply
+from llathe.backends.cpu.launchers import MatmulPlan, Multiply
 from llathe.backends.cpu.memory import reserve
 from llathe.backends.cpu.pool import Pool
 from llathe.backends.cpu.stages import Launch
@@ -55,16 +54,11 @@ class Matrix:
         packing = Packing.of(tier, layout, *self._shape)
         self._weights = reserve(packing.bytes, "the weights")
         packing.fill(tier, self._weights, 0, data)
-        arithmetic = choose_arithmetic(tier, layout, compute)
-        blocks = matmul.slice_blocks(tier, arithmetic, packing.blocks)
-        slices, pairs = packing.blocks // blocks, packing.panels // 2
-        multiply = Multiply(tier, "tokens", arithmetic, blocks, slices, pairs, None, gated=False)
-        prepare = rows.prepare.specialize(
-            tier, width=columns, norm=None, activations=arithmetic.activations, slice_blocks=blocks
-        )
+        plan, pairs = MatmulPlan.of(tier, packing, compute), packing.panels // 2
+        prepare, multiply = plan.preparer(columns), Multiply(plan, "tokens", pairs)
         first = address_of(self._weights)
         fixed = {"first": first, "second": first + packing.bytes // 2, "pairs": pairs}
-        fixed |= {"slices": slices, "stride": rows.stride_of(len(data))}
+        fixed |= {"slices": plan.slices, "stride": rows.stride_of(len(data))}
 
         @lru_cache(16)
         def table(count: int) -> Integers:
@@ -74,7 +68,7 @@ class Matrix:
             table[:, Column.ENDS_PHASE] = 1
             return table
 
-        self._table, self._row_bytes = table, packing.blocks * arithmetic.activations.bytes
+        self._table, self._row_bytes = table, plan.token_bytes
         self._strides = rows.stride_of(columns), rows.stride_of(len(data))
         self._crew = self._find_crew()
 

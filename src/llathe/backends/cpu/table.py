@@ -58,14 +58,14 @@ class Table:
     def for_step(self, step: Step, result: int) -> Integers:
         """The table [stages, COLUMNS]. Kernels that no earlier step needed are compiled here."""
         size = tuple(step.rows.values())
-        if size not in self._launches:
+        if size in self._launches:
+            for number, launcher in self._reading_batch:
+                self._launches[size][number] = row_of(launcher.launch(step))
+        else:
             if len(self._launches) >= KEPT_SIZES:
                 self._launches.clear()
             self._launches[size] = np.array([row_of(each.launch(step)) for each in self._launchers])
-        launches = self._launches[size]
-        for number, launcher in self._reading_batch:
-            launches[number] = row_of(launcher.launch(step))
-        table: Integers = launches[self._launcher_of_stage] + self._fixed
+        table: Integers = self._launches[size][self._launcher_of_stage] + self._fixed
         for cell in self._result_cells:
             table[cell] = result
         return table

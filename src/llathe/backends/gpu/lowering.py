@@ -48,8 +48,7 @@ class Lowering:
     """`stages` compute `logits`. `activations` has one of those that share each buffer."""
 
     def __init__(self, graph: Graph, kv: str, device: Device) -> None:
-        self._kv, self._device = kv, device
-        self._users = graph.users()
+        self._graph, self._kv, self._device = graph, kv, device
         self.rotaries = list(dict.fromkeys(n.rotary for n in graph.attentions if n.rotary))
         self.kinds = list(dict.fromkeys(map(_heads_of, graph.attentions)))
         self.layers: list[CacheLayer] = []
@@ -61,16 +60,13 @@ class Lowering:
         self._matrices: dict[Matrix, list[MatrixPart]] = {}
         self._fused_norms: dict[Node, tuple[Normalization, dict[str, Any]]] = {}
         for node in graph.nodes:
-            if not self._feeds_a_sum(node):
+            # Such a matmul is left to the sum, which lowers it by itself only if it must.
+            if not graph.feeds_only_a_sum(node):
                 self._result(node)
         self.logits = self._result(graph.logits).of
         self.stages[:0] = [CopyPages("copy_pages", Section.TOKENS, {}, x) for x in self.layers]
         self.activations = self._share_buffers()
-        del self._users, self._results, self._matrices, self._fused_norms  # They hold files open.
-
-    def _feeds_a_sum(self, node: Node) -> bool:
-        """Such a matmul is left to the sum, which lowers it by itself only if it must."""
-        return isinstance(node, Linear) and [type(user) for user in self._users[node]] == [Add]
+        del self._graph, self._results, self._matrices, self._fused_norms  # They hold files open.
 
     def _result(self, node: Node) -> Columns:
         if node not in self._results:
@@ -90,9 +86,8 @@ class Lowering:
             case Attention():
                 return self._attention(node)
             case Add():
-                for term, other in ((node.right, node.left), (node.left, node.right)):
-                    if isinstance(term, Linear) and self._feeds_a_sum(term):
-                        return self._linear(term, residual=self._result(other))
+                if fused := self._graph.as_residual(node):
+                    return self._linear(fused[0], residual=self._result(fused[1]))
                 left, right = self._result(node.left), self._result(node.right)
                 return self._by_float("add", node, left, other=right)
             case SoftCap():
@@ -125,9 +120,7 @@ class Lowering:
         pair = (node.weight, np.zeros(size) if node.bias is None else node.bias)
         gain = self._upload(np.stack([_padded(each).reshape(-1, 4) for each in pair], 1))
         shared = {"gain": gain, "norm_size": size, "epsilon": node.epsilon}
-        users = self._users[node]
-        fused = size == node.width and all(isinstance(u, Linear | GatedLinear) for u in users)
-        if fused and users:
+        if self._graph.feeds_only_matmuls(node):
             self._fused_norms[node] = norm, shared | {"raw": x}
         out = Columns(Activations(x.of.rows, node.width))
         arguments, shader = shared | {"x": x, "out": out}, Shader.of("norm", norm=norm)
@@ -141,10 +134,10 @@ class Lowering:
         """Together with the other plain matrices of its type that take the same input."""
         stack = [
             user
-            for user in self._users[node.x]
+            for user in self._graph.users[node.x]
             if isinstance(user, Linear)
             and user.weight.type == node.weight.type
-            and not (user.activation or user.width % PANEL or self._feeds_a_sum(user))
+            and not (user.activation or user.width % PANEL or self._graph.feeds_only_a_sum(user))
         ]
         if node not in stack:
             return self._linear(node)
