@@ -2,13 +2,15 @@
 
 import mmap
 import sys
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 
 from llathe.errors import LlatheError
-from llathe.formats.tensor import Bytes
-from llathe.jit import address_of
+from llathe.formats.tensor import Bytes, Floats
+from llathe.jit import CACHE_LINE, address_of
 
 HUGE_PAGE = 2**21
 _LINUX_NO_RESERVE = 0x4000
@@ -35,6 +37,28 @@ def reserve(size: int, purpose: str, *, huge: bool = True) -> Bytes:
     memory = np.frombuffer(mapping, np.uint8)
     start = -address_of(memory) % HUGE_PAGE
     return memory[start : start + size]
+
+
+class Recycler:
+    """Memory for results that are the caller's to keep, used again if the caller has not.
+
+    malloc maps a large array afresh each time, and for a batch's logits the page faults take a
+    sixth as long as the matmul.
+    """
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+        self._lent: Callable[[], object] = lambda: None
+
+    def take(self, rows: int, columns: int) -> Floats:
+        size = 4 * rows * columns + CACHE_LINE
+        if self._lent() is not None or not size <= len(self._memory) <= 2 * size:
+            self._memory = np.empty(size, np.uint8)
+        # The base of this array is no array, so NumPy makes it the base of all its views.
+        offset = -address_of(self._memory) % CACHE_LINE
+        array = np.frombuffer(self._memory.data, np.float32, rows * columns, offset)
+        self._lent = weakref.ref(array)
+        return array.reshape(rows, columns)
 
 
 def round_up(size: int, unit: int) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
 from llathe.backends.cpu.kernels.worker import Column
 from llathe.backends.cpu.lowering import Lowering
-from llathe.backends.cpu.memory import reserve, round_up
+from llathe.backends.cpu.memory import Recycler, reserve, round_up
 from llathe.backends.cpu.numa import spread
 from llathe.backends.cpu.pool import Pool
 from llathe.backends.cpu.stages import Argument, CacheLayer, Weights
@@ -37,14 +37,14 @@ class CpuProgram(Program):
 
     def _run(self, batch: Batch) -> Floats:
         with self._stepping(batch) as (state, step):
-            logits = np.empty((len(batch.outputs), state.logits_stride), np.float32)
+            logits = state.results.take(len(batch.outputs), state.logits_stride)
             self._pool.run(state.table.for_step(step, address_of(logits)))
             return logits[:, : self._width]
 
     def profile(self, batch: Batch) -> list[Timing]:
         self._check(batch)
         with self._stepping(batch) as (state, step):
-            logits = np.empty((len(batch.outputs), state.logits_stride), np.float32)
+            logits = state.results.take(len(batch.outputs), state.logits_stride)
             table = state.table.for_step(step, address_of(logits))
             starts, ends = self._pool.time(table)
             return [
@@ -112,7 +112,7 @@ class _State:
         self.angles = {rotary: _Angles(rotary, settings.context) for rotary in rotaries}
         self.partials_address = address_of(partials)
         self.stages = [(stage.name, stage.launcher) for stage in lowering.stages]
-        self.logits_stride = lowering.logits.row_bytes // 4
+        self.logits_stride, self.results = lowering.logits.row_bytes // 4, Recycler()
         self._arrays: list[Any] = [partials]
 
         def locate(value: Argument) -> int:
