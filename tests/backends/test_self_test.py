@@ -103,3 +103,11 @@ def test_each_way_that_the_child_can_end(monkeypatch, tmp_path, script, result, 
     with nullcontext() if result else pytest.raises(LlatheError, match="did not finish"):
         assert tiers.run_self_test(best_tier()) == result
     assert any(tmp_path.glob("cache/*")) == remembered
+
+
+def test_a_crash_on_windows_is_remembered_too(monkeypatch, tmp_path):
+    child = subprocess.CompletedProcess([], 0xC000001D, STARTED.encode(), b"a warning")
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: child)
+    monkeypatch.setenv("LLATHE_CACHE", str(tmp_path))
+    assert tiers.run_self_test(best_tier()) == "it ended with SIGILL"
+    assert any(tmp_path.iterdir())

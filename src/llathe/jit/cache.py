@@ -4,6 +4,7 @@ import hashlib
 import os
 import secrets
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -37,6 +38,13 @@ def write(name: str, code: bytes) -> None:
     except OSError:
         with suppress(OSError):
             partial.unlink()
+
+
+@cache
+def digest(source: Path) -> str:
+    """For an entry's name: a hash of the Python in a folder or a file, as it was first read."""
+    files = [source] if source.is_file() else sorted(source.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _checksum(name: str, code: bytes) -> bytes:

@@ -22,7 +22,6 @@ import inspect
 import math
 import secrets
 from collections.abc import Callable, Hashable, Iterator
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +31,7 @@ from numpy.typing import NDArray
 from llathe.errors import ModelError
 from llathe.jit import cache as object_cache
 from llathe.jit import compiler
+from llathe.jit.cache import digest
 from llathe.jit.control import loop
 from llathe.jit.memory import Pointer
 from llathe.jit.target import Tier
@@ -179,10 +179,4 @@ def _sources(function: Callable[..., None]) -> tuple[str, str] | None:
     if not (language.is_file() and own.is_file()):
         return None
     in_package = own.with_name("__init__.py").exists()
-    return _digest(language.parent), _digest(own.parent if in_package else own)
-
-
-@cache
-def _digest(path: Path) -> str:
-    files = sorted(path.rglob("*.py")) if path.is_dir() else [path]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    return digest(language.parent), digest(own.parent if in_package else own)

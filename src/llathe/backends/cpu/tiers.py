@@ -21,6 +21,8 @@ SECONDS = 600
 _CRASHES = {"SIGILL", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGTRAP"}
 _STOPS = {"SIGKILL", "SIGTERM", "SIGINT"}
 """These come from outside, and say nothing about the tier."""
+_WINDOWS_SIGNALS = {0xC0000005: "SIGSEGV", 0xC000001D: "SIGILL", 0xC0000096: "SIGILL"}
+"""There a crash is a status: an access violation, an illegal instruction or a privileged one."""
 
 
 def trusted_tier(name: str | None = None) -> tuple[Tier, str]:
@@ -67,6 +69,7 @@ def _run_child(tier: Tier, thorough: bool) -> tuple[list[str], str]:
     except subprocess.TimeoutExpired as error:
         return _lines(error.stdout), f"no answer in {SECONDS} s"
     signals = [each.name for each in signal.Signals if each == -child.returncode]
+    signals += [name for status, name in _WINDOWS_SIGNALS.items() if status == child.returncode]
     *_, ending = f"status {child.returncode}", *_lines(child.stderr), *signals
     return _lines(child.stdout), ending
 
@@ -92,5 +95,6 @@ def _known_result(tier: Tier) -> str:
 def _entry(tier: Tier) -> str:
     """A home folder may be shared by unlike machines, so the processor is part of the name."""
     machine = compiler.host_triple(), compiler.host_processor(), sorted(compiler.host_features())
-    key = repr((tier, machine, compiler.VERSION, matmul.sources))
+    code = matmul.sources, object_cache.digest(Path(__file__).parent), compiler.VERSION
+    key = repr((tier, machine, code))
     return f"self_test_{hashlib.sha256(key.encode()).hexdigest()[:24]}"

@@ -10,7 +10,7 @@ from llathe.formats.quantize.encoders import encode, item_size
 from llathe.formats.quantize.mixes import find_mix
 from llathe.formats.quantize.search import LARGEST_HALF
 from llathe.formats.tensor import BF16, F32, Bytes, Tensor, TensorType
-from llathe.jit import plain_tier, select_tier
+from llathe.jit import plain_tier
 
 LARGEST_BFLOAT = (2 - 2**-7) * 2.0**127
 
@@ -34,9 +34,7 @@ def quantize_checkpoint(checkpoint: Checkpoint, name: str) -> Checkpoint:
 
 def quantize_tensor(tensor: Tensor, type: TensorType) -> Tensor:
     """A float `tensor` in `type`. Reading a weight that `type` cannot hold is a ModelError."""
-    # The later tiers have nothing for this, and may not have passed their self-test.
-    tier = chosen if (chosen := select_tier()[0]).name == "generic" else plain_tier()
-    encoder = encode.specialize(tier, given=tensor.type, wanted=type)
+    encoder = encode.specialize(plain_tier(), given=tensor.type, wanted=type)
     size = item_size(type)
 
     def source(start: int, stop: int) -> Bytes:

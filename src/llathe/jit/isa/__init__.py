@@ -42,8 +42,9 @@ def best_tier(below: Tier | None = None) -> Tier:
 
 
 def plain_tier() -> Tier:
-    """This machine's vectors without their extensions, for code that gains nothing from those."""
-    return next(tier for tier in (x86.AVX2, arm.NEON, GENERIC) if not missing_features(tier))
+    """For code that gains nothing from a tier's extensions, which need a self-test first."""
+    chosen, _ = select_tier()
+    return chosen if chosen == GENERIC else _host_vectors()
 
 
 def missing_features(tier: Tier) -> list[str]:
@@ -55,6 +56,10 @@ def missing_features(tier: Tier) -> list[str]:
     if "amx-tile" in tier.features and not missing and not x86.tiles_permitted():
         return ["the operating system's permission to use tiles"]
     return missing
+
+
+def _host_vectors() -> Tier:
+    return next(tier for tier in (x86.AVX2, arm.NEON, GENERIC) if not missing_features(tier))
 
 
 def _forced(tier: Tier) -> Tier:
@@ -71,4 +76,4 @@ def _forced(tier: Tier) -> Tier:
 
 def _emulated(tier: Tier) -> Tier:
     """IEEE 754 fixes what the float primitives do, and the host's own are far faster."""
-    return tier.emulated(plain_tier(), common.multiply_add, common.from_half, common.to_half)
+    return tier.emulated(_host_vectors(), common.multiply_add, common.from_half, common.to_half)
