@@ -20,6 +20,7 @@ from llathe.ops import MatMulNBits
         (4, 32, None, 4),
         (4, 256, "float", 4),
         (8, 64, None, 4),
+        (8, 16, None, 4),
         (8, 256, "packed", 4),
         (4, 32, "packed", 1),
         (8, 16, None, 1),
@@ -35,7 +36,8 @@ def test_results_with_the_same_bits_for_any_rows(bits, block_size, zero_points, 
     a[0, 0] = 1
     got, want = matmul(a), a @ weights.T
     # Tiers with no dot product for whole bytes give those weights 16-bit activations.
-    arithmetic = choose_arithmetic(select_tier()[0], blockwise(bits, block_size, 0), "int8")
+    layout = blockwise(bits, block_size, 4 if zero_points else 0)
+    arithmetic = choose_arithmetic(select_tier()[0], layout, "int8")
     bound = 1e-6 if level == 1 else {"int16": 1e-4, "int8": 1e-2}[arithmetic.activations.name]
     assert got.dtype == np.float32 and got.flags.c_contiguous
     assert np.linalg.norm(got - want) < bound * np.linalg.norm(want)

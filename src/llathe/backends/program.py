@@ -18,7 +18,7 @@ class Settings:
 
     Memory for pages and rows is only reserved: it is taken when a batch first uses it.
     (Windows charges it to the commit limit at once.) `auto` and `int8` both quantize the
-    activations of quantized weights; float weights always take f32.
+    activations of quantized weights, and `int8` takes 8 bits in some cases where `auto` takes 16.
     """
 
     context: int

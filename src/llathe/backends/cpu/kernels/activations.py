@@ -6,6 +6,7 @@ in any batch.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -14,6 +15,7 @@ from llathe.jit import (
     Type,
     Value,
     f32,
+    i8,
     i16,
     i32,
     maximum,
@@ -53,7 +55,7 @@ class Activations:
     @property
     def bytes(self) -> int:
         trailer = 4 + self.parts * self.sum_type.bytes if self.quantized else 0
-        return math.ceil((self.size * self.type.bytes + trailer) / self.alignment) * self.alignment
+        return math.ceil((self._values_bytes + trailer) / self.alignment) * self.alignment
 
     def scale(self, block: Pointer) -> Value:
         return self._trailer(block).load()
@@ -70,8 +72,7 @@ class Activations:
                 stored = value if self.type == f32 else to_bfloat(value)
                 block.view(self.type, run)[index].store(stored)
             return
-        # Compared as integers, NaN is the largest: it reaches the scale and then the logits.
-        peak = reduce(maximum, (abs(value).view(i32) for value in values)).max().view(f32)
+        peak = _largest(abs(value) for value in values)
         scale = peak * (1 / self.largest_code)
         inverse = select(peak > 1e-30, self.largest_code / peak, 0)
         codes = [nearest(value * inverse) for value in values]
@@ -92,5 +93,49 @@ class Activations:
             return codes
         return codes.shuffle(i + j for i in range(0, codes.type.lanes, 4) for j in (0, 2, 1, 3))
 
+    @property
+    def _values_bytes(self) -> int:
+        return self.size * self.type.bytes
+
     def _trailer(self, block: Pointer) -> Pointer:
-        return block.view(u8)[self.size * self.type.bytes].view(f32)
+        return block.view(u8)[self._values_bytes].view(f32)
+
+
+@dataclass(frozen=True)
+class PairedActivations(Activations):
+    """A block's codes are followed by an i16 factor for each two of them, and then as above.
+
+    Two codes of one sign add up to 128 at most, so that their products with any unsigned bytes add
+    up to an i16. Since each pair uses that whole range, this rounds less than plain 8 bits do.
+    """
+
+    def encode(self, source: Pointer, block: Pointer) -> None:
+        run = min(32, self.size)
+        values = [source[offset].load(run) for offset in range(0, self.size, run)]
+        spans = [
+            maximum(maximum(abs(value), abs(other)), abs(value + other))
+            for value in values
+            for other in [value.shuffle(lane ^ 1 for lane in range(run))]
+        ]
+        # A block's sum of weight * code * factor must fit an i32.
+        largest_factor = 2**31 // (2**7 * 2**7 * self.size) - 1
+        peak = _largest(spans)
+        inverse = select(peak > 1e-30, largest_factor / peak, 0)
+        products = []
+        for index, (value, span) in enumerate(zip(values, spans, strict=True)):
+            factors = maximum(1, nearest(span * inverse + 0.5))
+            codes = nearest(value * (inverse * self.largest_code) / factors.to(f32))
+            block.view(i8, run)[index].store(codes.to(i8))
+            block.view(u8)[self.size + index * run].view(i16).store(factors[::2].to(i16))
+            products.append(codes * factors)
+        self._trailer(block).store(peak * (1 / (largest_factor * self.largest_code)))
+        self.sums(block).store(reduce(Value.__add__, products).sum() * self.sum_factor)
+
+    @property
+    def _values_bytes(self) -> int:
+        return 2 * self.size
+
+
+def _largest(sizes: Iterable[Value]) -> Value:
+    """Compared as integers, NaN is the largest: it reaches the scale and then the logits."""
+    return reduce(maximum, (size.view(i32) for size in sizes)).max().view(f32)

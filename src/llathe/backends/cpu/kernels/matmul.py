@@ -22,6 +22,7 @@ from llathe.jit import (
     Value,
     Variable,
     Work,
+    clamp,
     constant,
     f32,
     kernel,
@@ -38,8 +39,9 @@ SLICE_BYTES = 2**14
 """A panel's slice, unpacked, fills at most half of a 32 KiB L1 cache."""
 CHUNK_TOKENS = 192
 """A slice of this many tokens' activations, and their totals, stay in a 512 KiB L2 cache."""
-RUN_PAIRS = 4
-"""Pairs of panels that reuse a slice of activations while it is there."""
+SHORTEST_RUN, LONGEST_RUN = 4, 16
+"""Pairs of panels that reuse a slice of activations while it is there. A short run keeps its totals
+near. But the more slices there are, the farther away the cache that the next one comes from."""
 PREFETCH_BYTES = 1024
 """For each of two streams: memory's latency times what a core can draw is about 2 KiB."""
 
@@ -142,17 +144,15 @@ def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int) ->
 def _many_tokens(
     work: Work, operands: Operands, finish: _Finish, rows: Value, chunks: Value
 ) -> None:
-    memory, item = (
-        work.scratch(f32, 2 * RUN_PAIRS, CHUNK_TOKENS, panel_rows()),
-        Variable(work.start),
-    )
+    memory = work.scratch(f32, 2 * LONGEST_RUN, CHUNK_TOKENS, panel_rows())
+    item, full_run = Variable(work.start), clamp(operands.slices // 2, SHORTEST_RUN, LONGEST_RUN)
     with turn_taker(work, operands) as take, repeat() as go_on_while:
         go_on_while(item.value < work.stop)
         chunk, pair = item.value // operands.pairs, item.value % operands.pairs
         # Chunks differ by one token at most, so none is too short for the tiles.
         start = chunk * rows // chunks
         count = (chunk + 1) * rows // chunks - start
-        run = minimum(RUN_PAIRS, minimum(work.stop - item.value, operands.pairs - pair))
+        run = minimum(full_run, minimum(work.stop - item.value, operands.pairs - pair))
         room = (count + operands.arithmetic.token_unit - 1) & -operands.arithmetic.token_unit
         totals = memory.view(f32, room, panel_rows())
         _clear(totals, 2 * run * room)

@@ -13,7 +13,12 @@ from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic
 from llathe.backends.cpu.kernels.arithmetic.floats import BfloatPairs, Floats
 from llathe.backends.cpu.kernels.arithmetic.signed import ByteProducts, Octets, SignedQuads
 from llathe.backends.cpu.kernels.arithmetic.tiled import BfloatTiles, ByteTiles
-from llathe.backends.cpu.kernels.arithmetic.unsigned import BytePairs, Quads, ShortPairs
+from llathe.backends.cpu.kernels.arithmetic.unsigned import (
+    BytePairs,
+    Quads,
+    ScaledPairs,
+    ShortPairs,
+)
 from llathe.backends.cpu.kernels.layouts import Layout, QuantizedLayout
 from llathe.backends.cpu.kernels.weight_types import BF16
 from llathe.jit.target import Primitive
@@ -39,5 +44,11 @@ def choose_arithmetic(tier: jit.Tier, layout: type[Layout], compute: str) -> Ari
         return best(_FOR_BF16) or Floats(layout)
     if compute == "f32" or not issubclass(layout, QuantizedLayout):
         return Floats(layout)
-    small_codes = tier.has(jit.dot_byte_pairs) and BytePairs(layout).longest_run > 1
-    return best(_FOR_CODES) or (BytePairs(layout) if small_codes else ShortPairs(layout))
+    if arithmetic := best(_FOR_CODES):
+        return arithmetic
+    if tier.has(jit.dot_byte_pairs):
+        if BytePairs(layout).longest_run > 1:
+            return BytePairs(layout)
+        if compute == "int8" and layout.zero == 0 and layout.parts == 1:
+            return ScaledPairs(layout)
+    return ShortPairs(layout)

@@ -49,6 +49,8 @@ class Arithmetic(ABC):
     layout: type[Any]
     token_unit: ClassVar[int] = 1
     """Totals are written for a multiple of this many tokens."""
+    spare_registers: ClassVar[int] = 2
+    """For an activation, and for what is made of it on its way to a sum."""
 
     @property
     @abstractmethod
@@ -73,13 +75,20 @@ class Arithmetic(ABC):
         return 1
 
     def widest_tile(self, tier: Tier) -> int:
-        """The most tokens that leave registers for the weights, an activation and a product."""
-        for_each_token = GROUPS * self.cell_registers(tier) + tier.by_lane
-        return min(WIDEST_TILE, (tier.registers - GROUPS - 2) // for_each_token)
+        return self._tokens_that_fit(tier, self.spare_registers)
 
     def single_tile(self, tier: Tier) -> int:
-        """The most tokens that go as one tile, which unpacks weights as they stream by."""
-        return self.widest_tile(tier) if self.layout.size <= 32 else LEAD_TILE
+        """The most tokens that go as one tile, which unpacks weights as they stream by.
+
+        A few spills cost less than a second tile.
+        """
+        fitting = self._tokens_that_fit(tier, Arithmetic.spare_registers)
+        return fitting if self.layout.size <= 32 else LEAD_TILE
+
+    def _tokens_that_fit(self, tier: Tier, spare: int) -> int:
+        """In the registers that the weights and the `spare` ones leave."""
+        for_each_token = GROUPS * self.cell_registers(tier) + tier.by_lane
+        return min(WIDEST_TILE, (tier.registers - GROUPS - spare) // for_each_token)
 
 
 def broadcasts(words: Pointer, count: int) -> Callable[[int], Value]:

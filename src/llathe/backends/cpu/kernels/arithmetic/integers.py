@@ -20,6 +20,7 @@ from llathe.backends.cpu.kernels.arithmetic.base import (
 )
 from llathe.backends.cpu.kernels.layouts import QuantizedLayout
 from llathe.jit import (
+    Index,
     Pointer,
     Registers,
     Tier,
@@ -74,6 +75,10 @@ class Integers(Arithmetic):
 
     @abstractmethod
     def operand(self, codes: Callable[[int], Value], step: int) -> Value: ...
+
+    def inputs(self, token: Pointer, first: Index, steps: int) -> Callable[[int], Value]:
+        """What each of `steps` steps, from the `first` on, takes of a token's activations."""
+        return broadcasts(token.view(u32)[first], steps)
 
     def begin(self, token: Pointer) -> Value:
         """A run's sum before its first step."""
@@ -135,7 +140,7 @@ class Integers(Arithmetic):
         for cell in cells:
             dots[cell] = constant(i32[tier().lanes], 0)
         for part in steps_of(self.layout.parts, 1, rolled):
-            inputs = [broadcasts(token.view(u32)[part * steps], steps) for token in tokens]
+            inputs = [self.inputs(token, part * steps, steps) for token in tokens]
             for first in range(0, steps, run):
                 sums = {(g, t): self.begin(tokens[t]) for g, t in cells}
                 for step in range(first, min(first + run, steps)):

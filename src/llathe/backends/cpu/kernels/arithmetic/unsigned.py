@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from llathe.backends.cpu.kernels.activations import Activations
+from llathe.backends.cpu.kernels.activations import Activations, PairedActivations
+from llathe.backends.cpu.kernels.arithmetic.base import broadcasts
 from llathe.backends.cpu.kernels.arithmetic.integers import Integers
+from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.jit import (
+    Index,
     Pointer,
     Value,
     add_quads,
@@ -19,7 +22,11 @@ from llathe.jit import (
     tier,
     u8,
     u16,
+    u32,
 )
+
+_WITH_PRODUCTS = 1 + GROUPS
+"""An activation, and its product with each group. With fewer, LLVM spills sums to make room."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class BytePairs(Integers):
     """Small codes times 8-bit activations, summed in 16 bits for as long as that is safe."""
 
     factor_copies = 2
+    spare_registers = _WITH_PRODUCTS
 
     @property
     def longest_run(self) -> int:
@@ -55,6 +63,7 @@ class ShortPairs(Integers):
     """
 
     activation_type = i16
+    spare_registers = _WITH_PRODUCTS
 
     def operand(self, codes: Callable[[int], Value], step: int) -> Value:
         word = codes(step // 2 * 4)
@@ -91,3 +100,28 @@ class Quads(Integers):
 
     def add(self, run: Value, weights: Value, activations: Value) -> Value:
         return add_quads(run, weights, activations)
+
+
+@dataclass(frozen=True)
+class ScaledPairs(Quads):
+    """Full-range codes times 8-bit activations, where no instruction sums four products.
+
+    It takes three instructions for ShortPairs' four. The activations are so rounded that a byte
+    multiply cannot saturate, and the one that widens its sums applies their pairs' factors.
+    """
+
+    spare_registers = _WITH_PRODUCTS + 1
+
+    @property
+    def activations(self) -> Activations:
+        return PairedActivations(self.layout.size, i8, 127, sum_type=i32, sum_factor=-self.offset)
+
+    def inputs(self, token: Pointer, first: Index, steps: int) -> Callable[[int], Value]:
+        """The codes, and then the factors, as the halves of one vector."""
+        starts = token, token[self.layout.size]
+        codes, factors = (broadcasts(start.view(u32)[first], steps) for start in starts)
+        return lambda step: codes(step).shuffle(range(2 * tier().lanes), factors(step))
+
+    def add(self, run: Value, weights: Value, activations: Value) -> Value:
+        codes, factors = activations[: weights.type.lanes], activations[weights.type.lanes :]
+        return run + dot_pairs(dot_byte_pairs(weights, codes), factors.view(i16))
