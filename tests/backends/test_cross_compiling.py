@@ -1,13 +1,27 @@
 """Kernels for other processors and systems: they link, and use the right instructions."""
 
+import numpy as np
 import pytest
-from support.assembly import SYSTEMS, inner_loops, matmul_kernel, other_kernels, undefined_symbols
+from support.assembly import (
+    SYSTEMS,
+    inner_loops,
+    matmul_kernel,
+    matmul_plan,
+    model_kernels,
+    undefined_symbols,
+)
+from support.graphs import random_tensor, transformer
 
+from llathe.backends.cpu.kernels import attention, limits, rows, worker
+from llathe.backends.cpu.kernels.blockwise import blockwise
 from llathe.backends.cpu.kernels.packing import embed, pack
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
+from llathe.backends.cpu.launchers import Multiply
+from llathe.backends.program import KV_BYTES_PER_VALUE
 from llathe.formats.quantize.encoders import encode
-from llathe.formats.tensor import BF16, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
-from llathe.jit import compiler, find_tier
+from llathe.formats.tensor import BF16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
+from llathe.graph import Attention, Embed, GatedLinear, Graph, Norm, SoftCap
+from llathe.jit import Kernel, add_byte_tiles, compiler, find_tier
 
 # For floats, BF16, codes of a few bits, and codes of a whole byte.
 INSTRUCTIONS = {
@@ -30,9 +44,9 @@ QUICK = {
     ("avx-vnni", "windows"): "Q8_0",
     ("avx2", "windows"): "Q4_0",
     ("neon-i8mm", "linux"): "Q4_0",
-    ("neon-dotprod", "macos"): "IQ4_NL others",
+    ("neon-dotprod", "macos"): "IQ4_NL q8_0",
     ("neon", "linux"): "F16",
-    ("generic", "windows"): "F16 others",
+    ("generic", "windows"): "F16 others f16",
 }
 
 
@@ -46,11 +60,15 @@ def cases(subjects):
     ]
 
 
-def check(variant, system, instruction=None):
-    """Each system's object links. Instructions are chosen alike for all, and read on one."""
+def check(variant, system, instruction=None, *, large_frame=False):
+    """Each system's object links. Instructions are chosen alike for all, and read on one.
+
+    On Windows a frame of over 4 KiB calls the stack probe, which the loader supplies.
+    """
     tier, source = variant.tier, variant.trace()
     triple = f"{tier.architecture or 'x86_64'}-{SYSTEMS[system]}"
-    assert undefined_symbols(compiler.to_object(source, tier, triple)) == []
+    supplied = {"__chkstk"} if large_frame and system == "windows" else set()
+    assert set(undefined_symbols(compiler.to_object(source, tier, triple))) <= supplied
     if instruction and (system == "linux" or (tier.name, system) in QUICK):
         assert inner_loops(compiler.to_assembly(source, tier, triple), instruction)
 
@@ -64,28 +82,70 @@ def test_a_weight_types_kernels(tier, system, type):
     tier, layout = find_tier(tier), LAYOUTS[type]
     check(matmul_kernel(tier, type, 64), system, prompt)
     check(matmul_kernel(tier, type, 1), system, decoding)
+    check(matmul_plan(tier, layout).preparer(4096), system)
     check(pack.specialize(tier, layout=layout), system)
     check(embed.specialize(tier, layout=layout, blocks=4, scale=1.0), system)
 
 
+@pytest.mark.parametrize(("tier", "system", "kv"), cases(KV_BYTES_PER_VALUE))
+def test_a_cache_types_kernels(tier, system, kv):
+    for variant in model_kernels(find_tier(tier), transformer(F32, head_size=64), kv=kv):
+        if "heads" in variant.constants:
+            check(
+                variant,
+                system,
+                INSTRUCTIONS[tier][0] if variant.kernel is attention.attend else None,
+            )
+
+
+def every_operator():
+    """With each way in which they fuse, and each in which they cannot."""
+    rng, ones = np.random.default_rng(0), np.ones(64, np.float32)
+    a, b, other = (random_tensor(rng, type, 64, 64) for type in (F32, F32, BF16))
+    x = Embed(a)
+    x += GatedLinear(Norm(x, ones, 1e-5), a, b, "silu")
+    x = GatedLinear(Norm(x, ones, 1e-5, ones, centered=True), a, other, "gelu")
+    x = Norm(x, ones[:16], 1e-5)
+    return Graph.of(SoftCap(Attention(x, x, x, 16, 1.0, soft_cap=50.0), 30.0))
+
+
 @pytest.mark.parametrize(("tier", "system", "_"), cases(["others"]))
 def test_the_other_kernels(tier, system, _):
-    for name, variant in other_kernels(find_tier(tier)).items():
-        check(variant, system, INSTRUCTIONS[tier][0] if name == "attend" else None)
+    tier = find_tier(tier)
+    found = [*model_kernels(tier, every_operator()), worker.dismiss.specialize(tier)]
+    found += [limits.read.specialize(tier)]
+    found += [limits.multiply.specialize(tier, operands=x) for x in limits.multipliers(tier)]
+    if tier.has(add_byte_tiles):
+        found += [limits.multiply_tiles.specialize(tier, operands=x) for x in ("int8", "bf16")]
+    for variant in found:
+        check(variant, system)
+    modules = (attention, limits, rows, worker)
+    defined = {x for module in modules for x in vars(module).values() if isinstance(x, Kernel)}
+    assert defined - {variant.kernel for variant in found} <= {limits.multiply_tiles}
+
+
+@pytest.mark.parametrize(("tier", "system", "compute"), cases(["int8", "f32"]))
+def test_matmul_nbits_kernels(tier, system, compute):
+    for layout in (
+        blockwise(4, 16, 0),
+        blockwise(4, 32, 2),
+        blockwise(8, 64, 0),
+        blockwise(8, 256, 4),
+    ):
+        plan = matmul_plan(find_tier(tier), layout, compute)
+        check(plan.preparer(4096), system)
+        for tokens in (1, 64):
+            variant = Multiply(plan, "tokens", pairs=1).for_rows(tokens).variant
+            check(variant, system, large_frame=layout.size == 256)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("system", SYSTEMS)
 @pytest.mark.parametrize("tier", ["avx2", "neon", "generic"])
 def test_the_quantizers_kernels(tier, system):
-    """Their frames are large enough for Windows's stack probe, which the loader supplies."""
-    tier = find_tier(tier)
     for wanted in (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K):
-        source = encode.specialize(tier, given=BF16, wanted=wanted).trace()
-        code = compiler.to_object(
-            source, tier, f"{tier.architecture or 'x86_64'}-{SYSTEMS[system]}"
-        )
-        assert set(undefined_symbols(code)) <= ({"__chkstk"} if system == "windows" else set())
+        variant = encode.specialize(find_tier(tier), given=BF16, wanted=wanted)
+        check(variant, system, large_frame=True)
 
 
 @pytest.mark.parametrize("system", SYSTEMS)

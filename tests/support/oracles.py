@@ -24,6 +24,10 @@ def llama_cpp_program(name):
     return shutil.which(name) or absent(f"llama.cpp's {name} is not on PATH")
 
 
+def llama_cpp_vocabulary(name):
+    return Path(llama_cpp_source(), "models", f"ggml-vocab-{name}.gguf")
+
+
 def llama_cpp_source():
     source = os.environ.get("LLAMA_CPP_SOURCE")
     if not source or not Path(source, "convert_hf_to_gguf.py").exists():

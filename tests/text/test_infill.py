@@ -1,10 +1,10 @@
 import random
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.oracles import llama_cpp_vocabulary
 from support.texts import byte_level, controls, pieces, sentencepiece
 from support.tiny import TOKENS
 
@@ -13,7 +13,6 @@ from llathe.formats.source import open_checkpoint
 from llathe.text import TextStream, load_tokenizer
 from llathe.text.infill import Infill, supports_infill
 
-VOCABULARIES = Path(__file__).parents[3] / "shared" / "data" / "vocab"
 DEEPSEEK = "<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"  # noqa: RUF001
 BARS = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"
 QWEN = byte_level(dict.fromkeys(["<|repo_name|>", "<|file_sep|>", "<|fim_pad|>"], 3))
@@ -24,10 +23,12 @@ CODEGEMMA = sentencepiece(dict.fromkeys([*BARS, "<|file_separator|>"], 4), add_s
 REPOSITORY = {"files": [("u.py", "U"), ("v.py", "V\n")], "filename": "w.py", "repository": "r"}
 
 
+def with_real(name, *others):
+    return pytest.param(name, *others, marks=pytest.mark.oracle)
+
+
 def real(name):
-    if not (path := VOCABULARIES / f"ggml-vocab-{name}.gguf").exists():
-        pytest.skip(f"{path} is absent")
-    return load_tokenizer(open_checkpoint(path))
+    return load_tokenizer(open_checkpoint(llama_cpp_vocabulary(name)))
 
 
 def spell(tokenizer, prefix="P", suffix="S", budget=500, **context):
@@ -70,14 +71,14 @@ def code(lines, seed=0):
             "<|fim_prefix|>P<|fim_suffix|>S<|fim_middle|>",
             ["</s>", "<|file_separator|>", *BARS],
         ),
-        (
+        with_real(
             "starcoder",
             "<fim_prefix>P<fim_suffix>S<fim_middle>",
             "<repo_name>r<file_sep>u.py\nU<file_sep>v.py\nV\n<file_sep>"
             "<fim_prefix>w.py\nP<fim_suffix>S<fim_middle>",
             ["<|endoftext|>", "<file_sep>", "<fim_pad>"],
         ),
-        (
+        with_real(
             "deepseek-coder",
             "<｜begin▁of▁sentence｜>{}P{}S{}".format(*DEEPSEEK),  # noqa: RUF001
             "<｜begin▁of▁sentence｜>{}# u.py\nU\n# v.py\nV\n# w.py\nP{}S{}".format(*DEEPSEEK),  # noqa: RUF001
@@ -164,7 +165,7 @@ def test_each_part_gets_its_share_in_whole_lines_and_spare_room_is_used():
         assert len(Infill(QWEN).prompt(*sides, budget=2000).tokens) > 1490
 
 
-@pytest.mark.parametrize("tokenizer", [QWEN, CODESTRAL, "starcoder"])
+@pytest.mark.parametrize("tokenizer", [QWEN, CODESTRAL, with_real("starcoder")])
 @pytest.mark.parametrize("case", ["long file", "short prefix", "sliding window", "one line"])
 def test_typing_seldom_moves_a_cut(tokenizer, case):
     tokenizer = real(tokenizer) if isinstance(tokenizer, str) else tokenizer

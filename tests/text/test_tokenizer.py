@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.oracles import llama_cpp_vocabulary
 from support.texts import AWKWARD, byte_level, controls, pieces, sentencepiece
 from support.tiny import BOS, TOKENS
 
@@ -14,20 +15,25 @@ from llathe.text import load_tokenizer
 from llathe.text.bpe import merge
 from llathe.text.splitters import SPLITTERS, splitter_name
 
-VOCABULARIES = Path(__file__).parents[3] / "shared/data/vocab"
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
 
 def real_vocabulary(name):
-    path = VOCABULARIES / f"ggml-vocab-{name}.gguf"
-    if not path.exists():
-        pytest.skip("llama.cpp's test vocabularies are not beside the repository")
+    path = llama_cpp_vocabulary(name)
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     ids = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) > 40
     return open_checkpoint(path), texts, ids
 
 
+@pytest.mark.oracle
+@pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "command-r", "mpt", "refact"])
+def test_real_vocabularies_that_name_their_splitters(name):
+    checkpoint, texts, ids = real_vocabulary(name)
+    assert list(map(load_tokenizer(checkpoint).encode, texts)) == ids
+
+
+@pytest.mark.oracle
 @pytest.mark.parametrize("name", ["gpt-2", "starcoder", "deepseek-coder", "llama-spm", "phi-3"])
 def test_real_vocabularies_with_and_without_the_splitters_name(name):
     checkpoint, texts, ids = real_vocabulary(name)
