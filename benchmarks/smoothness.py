@@ -1,7 +1,8 @@
 """Looks for cliffs: prompt sizes, sequence counts, depths and crowding at which speed falls.
 
-Each round visits every case in a new order, so that a machine's drift hits all alike. Short cases
-are repeated within a round, and each figure is a median.
+A shared machine's speed changes from second to second by more than any cliff. So each round visits
+the cases in a new order, with the same short job between them, and a case is timed against the
+two runs of that job beside it. Each figure is a median.
 """
 
 import argparse
@@ -9,7 +10,7 @@ import random
 import subprocess
 import sys
 from contextlib import ExitStack
-from statistics import median
+from statistics import fmean, median
 
 from llathe.backends.cpu.limits import measure_limits
 from llathe.measure.rig import Rig, Setup
@@ -23,15 +24,18 @@ def open_rig(model, threads=None):
     return Rig(setup, setup.open_backend(), context=1024, pages=256)
 
 
-def speeds(cases, rounds):
+def speeds(cases, rounds, yardstick=lambda: 1):
     """`cases` maps a name to (tokens, a function that returns nanoseconds). One round warms up."""
-    samples = {name: [] for name in cases}
-    visits = [name for name, (tokens, _) in cases.items() for _ in range(8 if tokens <= 16 else 1)]
+    samples, yardsticks = {name: [] for name in cases}, [yardstick()]
+    visits = [name for name, (tokens, _) in cases.items() for _ in range(4 if tokens <= 66 else 1)]
     for _ in range(rounds + 1):
         for name in random.sample(visits, len(visits)):
             tokens, run = cases[name]
-            samples[name].append(1e9 * tokens / run())
-    return {name: median(values[1:]) for name, values in samples.items()}
+            speed = 1e9 * tokens / run()
+            yardsticks.append(yardstick())
+            samples[name].append(speed * fmean(yardsticks[-2:]))
+    usual = median(yardsticks)
+    return {name: median(values[1:]) / usual for name, values in samples.items()}
 
 
 def report(title, results):
@@ -45,7 +49,7 @@ def report(title, results):
 def prompts(model, rounds):
     with open_rig(model) as rig:
         cases = {n: (n, lambda n=n: rig.time(rig.prompts([range(8)], 0, n))) for n in SIZES}
-        report("prompt tokens", speeds(cases, rounds))
+        report("prompt tokens", speeds(cases, rounds, yardstick=cases[32][1]))
 
 
 def sequences(model, rounds):
@@ -53,7 +57,7 @@ def sequences(model, rounds):
         tables = [[page] for page in range(256)]
         counts = [2**power for power in range(9)]
         cases = {n: (n, lambda n=n: rig.time(rig.decodes(tables[:n], 32, 1))) for n in counts}
-        report("sequences", speeds(cases, rounds))
+        report("sequences", speeds(cases, rounds, yardstick=cases[32][1]))
 
 
 def depth(model, rounds):
