@@ -6,7 +6,7 @@ PROMPT ?= What is the capital of France?
 .PHONY: run test test-oracles test-release test-oldest test-tiers lint
 
 run: .venv/with-nothing
-	$(BIN)/llathe run "$(MODEL)" "$(PROMPT)"
+	$(BIN)/llathe run "$(MODEL)" "$(PROMPT)" --temp 0
 
 test: .venv/with-test
 	$(BIN)/pytest -q -n auto -m "not oracle and not release"
