@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from support.assembly import loops
 from support.graphs import EVERY_TIER
 
 from llathe.backends.cpu import limits
@@ -30,8 +31,8 @@ def pair_sums(a, b):
 
 ROUND = {
     "f32": lambda x, factor, addend: x + factor * addend,
-    "int16": lambda x, factor, addend: (
-        pair_sums(x.view(np.int16), factor.view(np.int16)) + addend.view(np.int32)
+    "int16": lambda x, factor, _: (
+        pair_sums(x.view(np.int16), factor.view(np.int16)) + x.view(np.int32)
     ).astype(np.int32),
     "int8": lambda x, factor, addend: (
         pair_sums(x.view(np.uint8), factor.view(np.int8)).clip(-(2**15), 2**15 - 1)
@@ -74,6 +75,14 @@ def test_a_round_is_one_multiplication_for_each_chain(tier, operands, instructio
     tier = find_tier(tier)
     assembly = kernels.multiply.specialize(tier, operands=operands).assembly()
     assert assembly.count(instruction) == kernels.chains(tier)
+
+
+@pytest.mark.parametrize("tier", [name for name in EVERY_TIER if "avx" in name])
+def test_no_chain_is_spilled(tier):
+    tier = find_tier(tier.removesuffix(":emulated"))
+    for operands in kernels.multipliers(tier):
+        innermost, *_ = loops(kernels.multiply.specialize(tier, operands=operands).assembly())
+        assert not [line for line in innermost.lines if "mov" in line], operands
 
 
 def test_every_round_of_tiles_is_computed():

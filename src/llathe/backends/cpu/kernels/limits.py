@@ -52,7 +52,7 @@ def multipliers(tier: Tier) -> dict[str, Multiplier]:
         "f32": Multiplier(
             1, lambda x, a, b: jit.multiply_add(a.view(f32), b.view(f32), x.view(f32))
         ),
-        "int16": Multiplier(2, lambda x, a, b: jit.dot_pairs(x.view(i16), a.view(i16)) + b),
+        "int16": Multiplier(2, lambda x, a, _: x + jit.dot_pairs(x.view(i16), a.view(i16))),
     }
     if tier.has(jit.add_octets):
         found["int8"] = Multiplier(8, lambda x, a, b: jit.add_octets(x, a.view(i8), b.view(i8)))

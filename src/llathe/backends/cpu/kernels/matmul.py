@@ -30,6 +30,7 @@ from llathe.jit import (
     minimum,
     repeat,
     select,
+    tier,
     u8,
     when,
 )
@@ -42,8 +43,9 @@ CHUNK_TOKENS = 192
 SHORTEST_RUN, LONGEST_RUN = 4, 16
 """Pairs of panels that reuse a slice of activations while it is there. A short run keeps its totals
 near. But the more slices there are, the farther away the cache that the next one comes from."""
-PREFETCH_BYTES = 1024
-"""For each of two streams: memory's latency times what a core can draw is about 2 KiB."""
+PREFETCH_BYTES, WIDE_PREFETCH_BYTES = 1024, 2048
+"""For each of two streams: memory's latency times what a core can draw is about 2 KiB. Tiers with
+512-bit vectors mostly run on servers, whose memory is farther away."""
 
 
 def slice_blocks(tier: Tier, arithmetic: Arithmetic, blocks: int) -> int:
@@ -107,6 +109,7 @@ _Finish = Callable[[Value, Value, Pointer], None]
 
 def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int) -> None:
     totals = work.scratch(f32, 2, tokens, panel_rows())
+    ahead = WIDE_PREFETCH_BYTES if tier().lanes >= 16 else PREFETCH_BYTES
 
     def streaming(panel_block: Pointer, upcoming: Pointer) -> list[Unpacked]:
         return prefetching(operands.unpack(panel_block), upcoming, operands.block_bytes)
@@ -116,7 +119,7 @@ def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int) ->
         panels = [operands.weights(side, pair, piece) for side in range(2)]
 
         def groups(block: Value) -> list[Unpacked]:
-            return [g for p in panels for g in streaming(p[block], p[block, PREFETCH_BYTES])]
+            return [g for p in panels for g in streaming(p[block], p[block, ahead])]
 
         operands.tile([totals[0], totals[1]], piece, 0, tokens, groups, rolled=False)
 

@@ -205,8 +205,9 @@ class _InByteTiles:
         adders = [self._digits.block_adder(group) for group in self._strip.replay(block)]
         totals = turn.totals[first].view(f32, GROUPS, lanes)
         for token in loop(minimum(_Square.TOKENS, turn.tokens - first)):
-            for group, add in enumerate(adders):
+            for group, plus_block in enumerate(adders):
                 dot = dots[0, token, group].load(lanes)
                 for place in range(1, self._digits.count):
                     dot += dots[place, token, group].load(lanes) << place * DIGIT_BITS
-                add(totals[token, group], dot, inputs[token, block])
+                total = totals[token, group]
+                total.store(plus_block(total.load(lanes), dot, inputs[token, block]))

@@ -1,14 +1,15 @@
 """What every arithmetic offers a matmul, and how their operands are handed over."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from llathe.backends.cpu.kernels.activations import Activations
 from llathe.backends.cpu.kernels.layouts import GROUPS
-from llathe.jit import Index, Pointer, Tier, Value, i16, i32, loop, tier, u8
+from llathe.jit import Index, Pointer, Registers, Tier, Value, i16, i32, loop, tier, u8
 
 WIDEST_TILE = 8
 """Sixteen sums hide any multiplier's latency. More would only add kernels to compile."""
@@ -42,6 +43,16 @@ class Block(NamedTuple):
 
 Totals = Mapping[tuple[int, int], Pointer]
 """Where the f32 vector of each (group, token) is kept."""
+
+
+@contextmanager
+def in_registers(totals: Totals) -> Iterator[Registers]:
+    total = Registers()
+    for cell, place in totals.items():
+        total[cell] = place.load(tier().lanes)
+    yield total
+    for cell, place in totals.items():
+        place.store(total[cell])
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from llathe.backends.cpu.kernels.arithmetic.base import (
     Vectors,
     broadcasts,
     bytes_of,
+    in_registers,
     steps_of,
 )
 from llathe.backends.cpu.kernels.layouts import FloatLayout, Layout, QuantizedLayout
@@ -75,17 +76,13 @@ class Floats(Arithmetic):
         return Unpacked(Vectors(block.size, weight))
 
     def accumulate(self, totals: Totals, blocks: Iterable[Block], rolled: bool) -> None:
-        total = Registers()
-        for cell, place in totals.items():
-            total[cell] = place.load(tier().lanes)
-        for groups, tokens in blocks:
-            for first in steps_of(groups[0].weights.length, UNROLL, rolled):
-                inputs = [broadcasts(token.view(f32)[first], UNROLL) for token in tokens]
-                for step in range(UNROLL):
-                    weights = [partial(group.weights.at, first + step) for group in groups]
-                    outer_product(total, weights, [partial(x, step) for x in inputs], self.add)
-        for cell, place in totals.items():
-            place.store(total[cell])
+        with in_registers(totals) as total:
+            for groups, tokens in blocks:
+                for first in steps_of(groups[0].weights.length, UNROLL, rolled):
+                    inputs = [broadcasts(token.view(f32)[first], UNROLL) for token in tokens]
+                    for step in range(UNROLL):
+                        weights = [partial(group.weights.at, first + step) for group in groups]
+                        outer_product(total, weights, [partial(x, step) for x in inputs], self.add)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from llathe.backends.cpu.kernels.arithmetic.base import (
     Vectors,
     broadcasts,
     bytes_of,
+    in_registers,
     steps_of,
 )
 from llathe.backends.cpu.kernels.layouts import QuantizedLayout
@@ -91,10 +92,15 @@ class Integers(Arithmetic):
         """A run's sum times its part's scale, as one i32 a row."""
         return run if factor is None else run * factor
 
+    def holds_totals(self, tier: Tier) -> bool:
+        """Whether totals get registers too. They are touched once a block, so mostly they don't."""
+        return False
+
     def cell_registers(self, tier: Tier) -> int:
         # A block with parts has its own sum beside the part's. Sixteen registers are too few for
         # both, and there the block's, which is touched less, is left to the stack.
-        return 2 if self.layout.parts > 1 and tier.registers > 16 else 1
+        two_sums = self.layout.parts > 1 and tier.registers > 16
+        return 1 + two_sums + self.holds_totals(tier)
 
     def unpack(self, block: QuantizedLayout) -> Unpacked:
         steps = block.size * self.activation_type.bytes // 4
@@ -121,13 +127,17 @@ class Integers(Arithmetic):
         return Unpacked(weights, scales, factors, words)
 
     def accumulate(self, totals: Totals, blocks: Iterable[Block], rolled: bool) -> None:
-        """The registers go to integer sums. Totals, touched once a block, stay in memory."""
-        for groups, tokens in blocks:
-            dots = self.dots(groups, tokens, rolled)
-            for g, group in enumerate(groups):
-                add = self.block_adder(group)
-                for t, token in enumerate(tokens):
-                    add(totals[g, t], dots[g, t], token)
+        with in_registers(totals if self.holds_totals(tier()) else {}) as held:
+            for groups, tokens in blocks:
+                dots = self.dots(groups, tokens, rolled)
+                for g, group in enumerate(groups):
+                    plus_block = self.block_adder(group)
+                    for t, token in enumerate(tokens):
+                        if self.holds_totals(tier()):
+                            held[g, t] = plus_block(held[g, t], dots[g, t], token)
+                        else:
+                            total = totals[g, t].load(tier().lanes)
+                            totals[g, t].store(plus_block(total, dots[g, t], token))
 
     def dots(
         self, groups: Sequence[Unpacked], tokens: Sequence[Pointer], rolled: bool
@@ -157,18 +167,14 @@ class Integers(Arithmetic):
                             dots[g, t] = pin(dots[g, t])
         return dots
 
-    def block_adder(self, group: Unpacked) -> Callable[[Pointer, Value, Pointer], None]:
-        """A function of (total, dot, token) that adds the block's value to a token's total."""
+    def block_adder(self, group: Unpacked) -> Callable[[Value, Value, Pointer], Value]:
+        """A function of (total, dot, token) that gives a token's total plus the block's value."""
         assert group.scales
         scales = [group.scales.at(i) for i in range(group.scales.length)]
-
-        def add(total: Pointer, dot: Value, token: Pointer) -> None:
-            total.store(self._plus_block(total.load(tier().lanes), dot, scales, group, token))
-
-        return add
+        return partial(self._plus_block, group, scales)
 
     def _plus_block(
-        self, total: Value, dot: Value, scales: list[Value], group: Unpacked, token: Pointer
+        self, group: Unpacked, scales: list[Value], total: Value, dot: Value, token: Pointer
     ) -> Value:
         """`scales` is the scale and, if there is one, -minimum."""
         activations = self.activations

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from llathe.backends.cpu.kernels.activations import Activations, PairedActivations
-from llathe.backends.cpu.kernels.arithmetic.base import broadcasts
+from llathe.backends.cpu.kernels.arithmetic.base import WIDEST_TILE, broadcasts
 from llathe.backends.cpu.kernels.arithmetic.integers import Integers
 from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.jit import (
     Index,
     Pointer,
+    Tier,
     Value,
     add_quads,
     constant,
@@ -100,6 +101,14 @@ class Quads(Integers):
 
     def add(self, run: Value, weights: Value, activations: Value) -> Value:
         return add_quads(run, weights, activations)
+
+    def holds_totals(self, tier: Tier) -> bool:
+        """A short block is only eight multiplies. Storing after each costs Ice Lake a sixth."""
+        return self.layout.parts == 1 and tier.registers > 16 and tier.has(add_quads)
+
+    def single_tile(self, tier: Tier) -> int:
+        """The totals are what spills, which is no worse than not holding them."""
+        return WIDEST_TILE if self.holds_totals(tier) else super().single_tile(tier)
 
 
 @dataclass(frozen=True)
