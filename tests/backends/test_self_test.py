@@ -15,13 +15,19 @@ from llathe.jit import best_tier, find_tier
 from llathe.jit.isa import missing_features
 
 staged = pytest.mark.skipif(
-    best_tier() != find_tier("avx2") or not missing_features(find_tier("avx512-bw")),
-    reason="the faults are staged for a processor with AVX2 and no more",
+    bool(missing_features(find_tier("avx2"))), reason="the faults are staged for x86 with AVX2"
 )
+WIDE_TIERS = ("avx512-bw", "avx512-vnni", "avx512")
+ABSENT = next((name for name in WIDE_TIERS if missing_features(find_tier(name))), None)
 # Python runs such a file in every process, the self-test's child included.
-FALSE_CLAIM = """
+FALSE_CLAIM = f"""
 from llathe.jit import compiler, find_tier
-claimed = compiler.host_features() | set(find_tier("avx512-bw").features)
+claimed = compiler.host_features() | set(find_tier("{ABSENT}").features)
+compiler.host_features = lambda: claimed
+"""
+ONLY_AVX2 = """
+from llathe.jit import compiler
+claimed = {name for name in compiler.host_features() if not name.startswith(("avx512", "avxvnni"))}
 compiler.host_features = lambda: claimed
 """
 WRONG_INSTRUCTION = """
@@ -61,16 +67,17 @@ def info(tmp_path):
     ids=["against portable", "against itself"],
 )
 def test_wrong_results_cost_a_tier_and_are_remembered(info, fault, message):
-    for run in (info(fault), info("")):
+    for run in (info(ONLY_AVX2 + fault), info(ONLY_AVX2)):
         assert json.loads(run.stdout)["tier"] == "generic"
         assert "avx2 failed its self-test" in run.stderr and message in run.stderr
 
 
 @staged
+@pytest.mark.skipif(not ABSENT, reason="every vector instruction is legal here")
 def test_an_illegal_instruction_costs_a_tier_and_fails_the_check(info):
     run = info(FALSE_CLAIM)
-    assert json.loads(run.stdout)["tier"] == "avx2"
-    assert "avx512-bw failed its self-test: it ended with SIGILL" in run.stderr
+    assert json.loads(run.stdout)["tier"] == best_tier().name
+    assert f"{ABSENT} failed its self-test: it ended with SIGILL" in run.stderr
     run = info(FALSE_CLAIM, "--check")
     assert run.returncode == 1 and "SIGILL" in run.stderr and "Traceback" not in run.stderr
 
