@@ -56,7 +56,13 @@ def sequences(model, rounds):
     with open_rig(model) as rig:
         tables = [[page] for page in range(256)]
         counts = [2**power for power in range(9)]
-        cases = {n: (n, lambda n=n: rig.time(rig.decodes(tables[:n], 32, 1))) for n in counts}
+
+        def second_step(count):
+            """The first step of a new size also pays for the page faults of its logits."""
+            rig.time(rig.decodes(tables[:count], 32, 1))
+            return rig.time(rig.decodes(tables[:count], 33, 1))
+
+        cases = {n: (n, lambda n=n: second_step(n)) for n in counts}
         report("sequences", speeds(cases, rounds, yardstick=cases[32][1]))
 
 

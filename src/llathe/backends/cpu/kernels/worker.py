@@ -44,6 +44,9 @@ class Column(IntEnum):
 
 
 COLUMNS = 16
+SPINS_IN_STEP = 2048
+"""About 0.1 ms. A longer wait for another thread's items may mean that it has lost its core to
+another process. Sleeping frees a core that the system can move it to."""
 
 
 class Slot(IntEnum):
@@ -160,7 +163,10 @@ def serve(work: Work, block: Pointer, thread: Value, scratch: Pointer) -> None:
         with when(ticket >= limit):
             pause()
             spins.value += 1
-            with when(spins.value > control.plain(Slot.SPINS).load()):
+            tired = Variable(spins.value > control.plain(Slot.SPINS).load())
+            with when(spins.value % SPINS_IN_STEP == 0):
+                tired.value |= control[Slot.DONE].load() < limit
+            with when(tired.value):
                 _sleep(control, thread, leave)
                 spins.value = 0
 
