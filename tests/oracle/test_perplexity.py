@@ -17,6 +17,8 @@ pytestmark = pytest.mark.oracle
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHUNKS = ["-c", 64, "--chunks", 16]
+# From 32 tokens a step, a llama.cpp built with BLAS leaves activations unquantized.
+OWN_KERNELS = ["-ub", 16]
 SIZES = {"width": 256, "hidden": 256, "head_size": 64}
 
 
@@ -69,8 +71,7 @@ def test_every_type_is_as_close_to_the_float_model_as_in_llama_cpp(tiny, tmp_pat
     (model, base), file = tiny, tmp_path / "quantized.gguf"
     theirs("quantize", "--pure", model, file, name, 1)
     assert open_checkpoint(file).tensors["blk.0.ffn_up.weight"].type.name == name
-    # From 32 tokens a step, a llama.cpp built with BLAS leaves activations unquantized.
-    flags = ["-c", 64, "-ub", 16]
+    flags = ["-c", 64, *OWN_KERNELS]
     summary, expected = (statistics(program, file, base, *flags) for program in (ours, theirs))
     assert 0 < summary["Mean KLD"][0] <= 1.1 * expected["Mean KLD"][0]
     assert summary["Mean PPL(Q)"][0] == pytest.approx(expected["Mean PPL(Q)"][0], 5e-3)
@@ -110,7 +111,8 @@ def test_real_q8_0_weights_are_as_close_to_transformers_as_in_llama_cpp(smol, tm
     with write_base(base, np.array([tokens], np.int32), rows.shape[1]) as save:
         save(rows[350:].numpy())
     ours("quantize", SMOL, file, "Q8_0")
-    summary, expected = (statistics(program, file, base, "-c", 701) for program in (ours, theirs))
+    flags = ["-c", 701, *OWN_KERNELS]
+    summary, expected = (statistics(program, file, base, *flags) for program in (ours, theirs))
     print(f"mean KL divergence: {summary['Mean KLD']}, and in llama.cpp {expected['Mean KLD']}")
     assert expected["Mean KLD"][0] < 0.01
     assert summary["Mean KLD"][0] <= 1.1 * expected["Mean KLD"][0]
