@@ -1,0 +1,108 @@
+"""Writes a GGUF file with a published model's shapes and seeded random weights.
+
+    python benchmarks/random_model.py 7b Q8_0 7b-Q8_0.gguf
+
+Speed does not depend on the weights' values, so such a file stands in for one that cannot be
+downloaded. It has no tokenizer: it is for `bench`, `profile` and llama-bench.
+"""
+
+import argparse
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from llathe.formats.checkpoint import Checkpoint
+from llathe.formats.gguf_writer import write_gguf
+from llathe.formats.quantize import quantize_checkpoint
+from llathe.formats.tensor import F32, Tensor
+
+POOL_ROWS = 509
+"""Matrices draw their rows from this many, so that few weights have to be made and quantized."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A Llama's hyperparameters."""
+
+    layers: int
+    width: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+
+    def tensors(self):
+        keys = self.width // self.heads * self.kv_heads
+        block = {
+            "attn_norm": (self.width,),
+            "attn_q": (self.width, self.width),
+            "attn_k": (keys, self.width),
+            "attn_v": (keys, self.width),
+            "attn_output": (self.width, self.width),
+            "ffn_norm": (self.width,),
+            "ffn_gate": (self.hidden, self.width),
+            "ffn_up": (self.hidden, self.width),
+            "ffn_down": (self.width, self.hidden),
+        }
+        table = (self.vocabulary, self.width)
+        shapes = {"token_embd": table, "output_norm": (self.width,), "output": table}
+        return shapes | {f"blk.{n}.{k}": v for n in range(self.layers) for k, v in block.items()}
+
+    def metadata(self):
+        return {
+            "general.architecture": "llama",
+            "llama.block_count": self.layers,
+            "llama.context_length": 2**16,
+            "llama.embedding_length": self.width,
+            "llama.feed_forward_length": self.hidden,
+            "llama.attention.head_count": self.heads,
+            "llama.attention.head_count_kv": self.kv_heads,
+            "llama.attention.layer_norm_rms_epsilon": 1e-5,
+            "llama.rope.freq_base": 1e6,
+            "llama.vocab_size": self.vocabulary,
+            "tokenizer.ggml.model": "none",
+        }
+
+
+SHAPES = {
+    "tiny": Shape(2, 256, 512, 4, 2, 256),
+    "1b": Shape(16, 2048, 8192, 32, 8, 128256),  # Llama 3.2 1B, with an output matrix of its own
+    "7b": Shape(32, 4096, 11008, 32, 32, 32016),  # Code Llama 7B
+    "8b": Shape(32, 4096, 14336, 32, 8, 128256),  # Llama 3.1 8B
+}
+
+
+def random_checkpoint(shape, mix):
+    rng, pools = np.random.default_rng(0), {}
+
+    def noise(name, sizes):
+        def rows(start, stop):
+            values = rng.standard_normal((stop - start, sizes[-1]), np.float32)
+            return (values * sizes[-1] ** -0.5 + (len(sizes) == 1)).view(np.uint8)
+
+        return Tensor(name, F32, sizes, rows)
+
+    def pooled(tensor):
+        count = min(POOL_ROWS, tensor.rows)
+        if (key := (tensor.type, tensor.columns, count)) not in pools:
+            pools[key] = tensor.read(0, count)
+        pool, picks = pools[key], rng.integers(count, size=tensor.rows)
+        return replace(tensor, source=lambda start, stop: pool[picks[start:stop]])
+
+    floats = {f"{n}.weight": noise(f"{n}.weight", sizes) for n, sizes in shape.tensors().items()}
+    checkpoint = quantize_checkpoint(Checkpoint(Path("random"), shape.metadata(), floats), mix)
+    return replace(checkpoint, tensors={n: pooled(t) for n, t in checkpoint.tensors.items()})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("mix", help="as for llathe quantize, such as Q8_0")
+    parser.add_argument("path", type=Path)
+    given = parser.parse_args()
+    write_gguf(given.path, random_checkpoint(SHAPES[given.shape], given.mix))
+
+
+if __name__ == "__main__":
+    main()
