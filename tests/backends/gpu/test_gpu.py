@@ -97,8 +97,8 @@ def test_a_decoding_step_allocates_nothing_and_is_one_pass(gpu, monkeypatch):
         read = spy(monkeypatch, gpu.device, "read")
         program.run(Batch.of([Span([2], 1, [0])]))
     assert made == []
-    # Seven a layer, the embeddings, two selections of rows, and the output matrix.
-    assert [len(dispatches) for (dispatches,) in encoded] == [2 * 7 + 4]
+    # Five a layer, the embeddings, two selections of rows, and the output matrix.
+    assert [len(dispatches) for (dispatches,) in encoded] == [2 * 5 + 4]
     assert [size for _, size in read] == [4 * 128 + 4]  # Logits and a serial number.
 
 
@@ -195,7 +195,7 @@ def test_sequences_that_find_no_room_to_be_split_get_the_same_bits(gpu, monkeypa
 
     with compile_on(gpu) as program:
         want = run_in_chunks(program, TOKENS)[-1]
-        monkeypatch.setattr(runner, "PARTIAL_BYTES", 1000)
+        monkeypatch.setattr(runner, "PARTIAL_BYTES", 1500)
         batch = Batch.of([Span(TOKENS[-1:], 299, range(3))] * 2)
         np.testing.assert_array_equal(program.run(batch), [want, want])
         assert [timing.name for timing in program.profile(batch)].count("attention") == 4
@@ -210,25 +210,32 @@ def test_the_probes_do_all_the_work_that_they_are_credited_with(gpu):
     memory, out = device.allocate(values.nbytes, "a test"), device.allocate(4 * threads, "a test")
     device.write(memory, 0, values)
 
-    def total(reads):
-        encoder = device.encode([limits.probe(device, memory, out, 2, reads=reads)])
+    def total(kind):
+        encoder = device.encode([limits.probe(device, memory, out, 2, kind)])
         copy = device.allocate(out.size, "a test", READ_BACK)
         encoder.copy_buffer_to_buffer(out, 0, copy, 0, out.size)
         device.submit(encoder.finish())
         return np.frombuffer(device.read(copy, out.size), np.float32).sum(dtype=float)
 
-    assert total(reads=True) == values.sum(dtype=float)
+    assert total("reads") == values.sum(dtype=float)
     # Each multiply-add adds one to a number that started as its own index.
     starts = np.arange(4 * limits.THREADS * limits.CHAINS)
-    assert total(reads=False) == 2 * (starts + limits.MULTIPLY_ROUNDS * limits.DEPTH).sum()
+    steps = limits.MULTIPLY_ROUNDS * limits.DEPTH
+    assert total("f32") == 2 * (starts + steps).sum()
+    # Each dot product adds a number's four bytes to it.
+    sums = starts.astype(np.int32)
+    for _ in range(steps):
+        sums += sums.view(np.int8).reshape(-1, 4).sum(1)
+    assert total("int8") == 2 * sums.sum()
 
 
 def test_the_two_gpus_of_the_tests_differ_in_both_features(gpu):
     from llathe.backends.gpu.shader import Shader
+    from llathe.backends.gpu.tiles import PROMPT_ATTENTION
 
     if not {"f16", "subgroups"} <= set(gpu.device.adapter.features):
         absent("the adapter lacks f16 or subgroups, so nothing is tested with them")
-    shader = Shader.of("attention", kv="f16", split=True, chunks=2, height=3)
+    shader = Shader.of("attention", kv="f16", tile=PROMPT_ATTENTION[0], chunks=2, height=32)
     full, plain = (open_gpu(name).device.pipeline(shader).source.code for name in GPUS)
     assert [word in code for code in (full, plain) for word in ("enable f16", "subgroupMax")] == [
         *(True, True, False, False)

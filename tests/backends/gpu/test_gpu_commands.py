@@ -101,10 +101,10 @@ def test_the_suite_is_one_table_with_shares(call, monkeypatch):
 
 
 def test_profile_times_each_dispatch(call):
-    (test,) = json.loads(call("profile", "--device gpu -p 0 -n 2 -d 5 -r 1 --json").out)["tests"]
+    (test,) = json.loads(call("profile", "--device gpu -p 0 -n 2 -d 130 -r 1 --json").out)["tests"]
     rows = {record["operator"]: record for record in test["operators"]}
-    layer = "attn_q_k_v rope_cache attention attention_merge attn_output ffn_gate_up ffn_down"
-    assert [rows[name]["count"] for name in layer.split()] == [2 * 2] * 7
+    layer = "attn_q_k_v attention attention_merge attn_output ffn_gate_up ffn_down"
+    assert [rows[name]["count"] for name in layer.split()] == [2 * 2] * 6
     assert all(record["seconds"] > 0 for record in rows.values())
     assert rows["ffn_down"]["bytes"] == 2 * 2 * 64 * (3 * 16 + 8)  # Three scales take two words.
-    assert rows["attention"]["multiply_adds"] == 2 * (6 + 7) * 192
+    assert rows["attention"]["multiply_adds"] == 2 * (131 + 132) * 192

@@ -1,15 +1,17 @@
 """An open GPU: its memory, its pipelines and its queue."""
 
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
-from wgpu.backends.wgpu_native import ffi, lib
 
+from llathe.backends.gpu import native
 from llathe.backends.gpu.adapters import FEATURES, Adapter
 from llathe.backends.gpu.shader import SUBGROUP_THREADS, Shader, Source
 from llathe.errors import LlatheError, RequestError
@@ -18,12 +20,12 @@ Grid = tuple[int, int, int]
 Usage = wgpu.BufferUsage
 STORAGE = Usage.STORAGE | Usage.COPY_SRC | Usage.COPY_DST
 READ_BACK = Usage.MAP_READ | Usage.COPY_DST
-NEEDED_LIMITS = {
+WORKGROUP_LIMITS = {
     "max-compute-workgroup-storage-size": 24 << 10,
     "max-compute-invocations-per-workgroup": 256,
     "max-compute-workgroup-size-x": 256,
-    "max-storage-buffers-per-shader-stage": 7,
 }
+NEEDED_LIMITS = WORKGROUP_LIMITS | {"max-storage-buffers-per-shader-stage": 7}
 
 
 class Pipeline(NamedTuple):
@@ -49,6 +51,8 @@ class Device:
                 raise RequestError(f"{adapter.name} has a {name} of {limit}, and {least} is needed")
         self.adapter, self.lost = adapter, False
         self.binding_bytes = adapter.binding_bytes
+        self._most_memory, *threads = (adapter.handle.limits[name] for name in WORKGROUP_LIMITS)
+        self._most_threads = min(threads)
         features = [FEATURES[name] for name in adapter.features]
         try:  # With no limits named, it gets the adapter's own.
             self._handle = adapter.handle.request_device_sync(required_features=features)
@@ -58,6 +62,10 @@ class Device:
         with self.in_use():
             if "subgroups" in adapter.features and not all(map(self._fills, SUBGROUP_THREADS)):
                 self.adapter = adapter.without("subgroups")
+
+    def fits(self, threads: int, memory: int) -> bool:
+        """Whether a workgroup can have so many threads and bytes."""
+        return bool(threads <= self._most_threads and memory <= self._most_memory)
 
     def allocate(self, size: int, purpose: str, usage: int = STORAGE) -> wgpu.GPUBuffer:
         """A buffer of zeros."""
@@ -84,10 +92,15 @@ class Device:
             )
             handle = device.create_compute_pipeline(
                 layout=device.create_pipeline_layout(bind_group_layouts=[layout]),
-                compute={"module": device.create_shader_module(code=source.code)},
+                compute={"module": native.shader_module(device, source.code)},
             )
             self._pipelines[shader] = Pipeline(source, layout, handle)
         return self._pipelines[shader]
+
+    def compile(self, shaders: Iterable[Shader]) -> None:
+        """Make pipelines ahead of their use, on all cores."""
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(self.pipeline, set(shaders) - self._pipelines.keys()))
 
     def bind(
         self, pipeline: Pipeline, given: bytes, buffers: Iterable[wgpu.GPUBuffer]
@@ -101,7 +114,7 @@ class Device:
         """All in one pass."""
         encoder = self._handle.create_command_encoder()
         if dispatches:
-            _record(encoder.begin_compute_pass(), dispatches)
+            native.record(encoder.begin_compute_pass(), dispatches)
         return encoder
 
     def submit(self, commands: wgpu.GPUCommandBuffer) -> None:
@@ -109,14 +122,7 @@ class Device:
 
     def read(self, buffer: wgpu.GPUBuffer, size: int) -> memoryview:
         """Wait for what has been submitted, and copy the start of a READ_BACK buffer."""
-        try:  # Plain "READ" would first make an empty submission.
-            buffer.map_sync("READ_NOSYNC", 0, size)
-        except RuntimeError as error:  # With valid arguments, there is no other cause.
-            raise wgpu.GPUError(f"the device is lost: {error}") from None
-        try:
-            return memoryview(buffer.read_mapped())
-        finally:
-            buffer.unmap()
+        return native.read(self._handle, buffer, size)
 
     def wait(self) -> None:
         """Until all that was submitted is done."""
@@ -125,6 +131,15 @@ class Device:
         encoder.clear_buffer(fence)
         self.submit(encoder.finish())
         self.read(fence, 4)
+
+    def seconds(self, dispatches: Sequence[Dispatch]) -> float:
+        """Run them in one pass, and time that by the host's clock."""
+        commands = self.encode(dispatches).finish()
+        self.wait()
+        start = time.perf_counter()
+        self.submit(commands)
+        native.poll(self._handle)
+        return time.perf_counter() - start
 
     def time(self, dispatches: Sequence[Dispatch]) -> list[float]:
         """Run each dispatch in a pass of its own, and give its seconds by the GPU's clock."""
@@ -140,7 +155,7 @@ class Device:
                 beginning_of_pass_write_index=2 * index,
                 end_of_pass_write_index=2 * index + 1,
             )
-            _record(encoder.begin_compute_pass(timestamp_writes=writes), [dispatch])
+            native.record(encoder.begin_compute_pass(timestamp_writes=writes), [dispatch])
         self.submit(encoder.finish())
         self.wait()  # Metal may resolve timestamps before the same submission has written them.
         encoder = self.encode()
@@ -150,8 +165,7 @@ class Device:
         starts, ends = np.frombuffer(self.read(copy, 8 * count), np.int64).reshape(-1, 2).T
         if not (starts.any() or ends.any()):
             raise LlatheError(f"{self.adapter.name} cannot time operators: its timestamps are zero")
-        # wgpu's Python interface does not give the length of a tick.
-        tick = 1e-9 * lib.wgpuQueueGetTimestampPeriod(self._handle.queue._internal)
+        tick = native.tick_seconds(self._handle)
         return [tick * max(0, ticks) for ticks in (ends - starts).tolist()]
 
     @contextmanager
@@ -179,18 +193,6 @@ class Device:
             self.lost = True
             return LlatheError(f"{self.adapter.name} was lost or reset: load the model again")
         return LlatheError(f"{problem}: {str(error).strip().splitlines()[-1].strip()}")
-
-
-def _record(encoder: wgpu.GPUComputePassEncoder, dispatches: Iterable[Dispatch]) -> None:
-    """Through wgpu's C interface: its wrappers would be most of a step's time on the host, and
-    mistakes in a pass are reported by `finish` all the same.
-    """
-    native = encoder._internal
-    for pipeline, group, grid, _ in dispatches:
-        lib.wgpuComputePassEncoderSetPipeline(native, pipeline._internal)
-        lib.wgpuComputePassEncoderSetBindGroup(native, 0, group._internal, 0, ffi.NULL)
-        lib.wgpuComputePassEncoderDispatchWorkgroups(native, *grid)
-    encoder.end()
 
 
 _devices: dict[Adapter, Device] = {}

@@ -1,6 +1,5 @@
 """A GPU's limits, as far as WGSL reaches them."""
 
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,10 +12,12 @@ from llathe.backends.program import Limits
 SECONDS = 0.05
 """For a run, which is long beside the wait for its end. The best of a few counts."""
 RUNS = 5
-READ_BYTES = 2**29
+READ_BYTES = 2**30
 """Several times any GPU's last cache."""
 THREADS, CHAINS, DEPTH = 256, 8, 8
-READ_ROUNDS, MULTIPLY_ROUNDS, MULTIPLY_WORKGROUPS = 4, 16, 2048
+READ_ROUNDS, MULTIPLY_ROUNDS, MULTIPLY_WORKGROUPS = 4, 64, 2048
+PRODUCTS = {"f32": 1, "int8": 4}
+"""In one instruction."""
 WORKGROUP_BYTES = 16 * THREADS * CHAINS * READ_ROUNDS
 
 
@@ -27,22 +28,25 @@ def measure_limits(device: Device) -> Limits:
         size = workgroups * WORKGROUP_BYTES
         out = device.allocate(4 * THREADS * max(workgroups, MULTIPLY_WORKGROUPS), "measuring")
         buffers = [_noise(device, size) for _ in range(READ_BYTES // size)]
-        reads = [probe(device, memory, out, workgroups, reads=True) for memory in buffers]
-        multiply = probe(device, buffers[0], out, MULTIPLY_WORKGROUPS, reads=False)
-        products = MULTIPLY_WORKGROUPS * THREADS * MULTIPLY_ROUNDS * CHAINS * DEPTH * 4
-        return Limits(
-            len(reads) * size / _best_time(device, reads),
-            {"f32": products / _best_time(device, [multiply])},
-        )
+        reads = [probe(device, memory, out, workgroups, "reads") for memory in buffers]
+        steps = MULTIPLY_WORKGROUPS * THREADS * MULTIPLY_ROUNDS * CHAINS * DEPTH * 4
+        rates = {}
+        for operands, products in PRODUCTS.items():
+            multiply = probe(device, buffers[0], out, MULTIPLY_WORKGROUPS, operands)
+            rates[operands] = steps * products / _best_time(device, [multiply])
+        return Limits(len(reads) * size / _best_time(device, reads), rates)
 
 
 def probe(
-    device: Device, memory: wgpu.GPUBuffer, out: wgpu.GPUBuffer, workgroups: int, *, reads: bool
+    device: Device, memory: wgpu.GPUBuffer, out: wgpu.GPUBuffer, workgroups: int, kind: str
 ) -> Dispatch:
-    pipeline = device.pipeline(Shader.of("limits", reads=reads, chains=CHAINS, depth=DEPTH))
-    arguments = {"rounds": READ_ROUNDS if reads else MULTIPLY_ROUNDS, "factor": 1.0}
-    group = device.bind(pipeline, pipeline.source.pack_given(arguments), [memory, out])
-    return Dispatch(pipeline.handle, group, (workgroups, 1, 1))
+    """`kind` is "reads", or the operands to multiply."""
+    pipeline = device.pipeline(Shader.of("limits", kind=kind, chains=CHAINS, depth=DEPTH))
+    rounds = READ_ROUNDS if kind == "reads" else MULTIPLY_ROUNDS
+    given = pipeline.source.pack_given({"rounds": rounds, "factor": 1.0, "codes": 0x01010101})
+    return Dispatch(
+        pipeline.handle, device.bind(pipeline, given, [memory, out]), (workgroups, 1, 1)
+    )
 
 
 def _noise(device: Device, size: int) -> wgpu.GPUBuffer:
@@ -57,10 +61,7 @@ def _noise(device: Device, size: int) -> wgpu.GPUBuffer:
 
 def _best_time(device: Device, dispatches: Sequence[Dispatch]) -> float:
     def seconds(repeats: int) -> float:
-        encoder, start = device.encode(list(dispatches) * repeats), time.perf_counter()
-        device.submit(encoder.finish())
-        device.wait()
-        return time.perf_counter() - start
+        return device.seconds(list(dispatches) * repeats)
 
     seconds(1)  # A first run may be slow enough to pass for a long one.
     repeats = 1

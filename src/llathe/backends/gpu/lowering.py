@@ -1,7 +1,7 @@
 """From a graph to stages, with its weights uploaded on the way.
 
 Queries, keys and values come from one matrix, and so do a gate and what it gates. Biases,
-activations and residuals fuse into a matmul's store, and in decoding a norm fuses into its load.
+activations and residuals fuse into a matmul's store, and an RMS norm fuses into its load.
 """
 
 from collections import defaultdict
@@ -22,9 +22,10 @@ from llathe.backends.gpu.shader import (
     Shader,
     ceil_div,
 )
-from llathe.backends.gpu.stages import Attend, ByRow, CopyPages, Multiply, Normalization, Stage
+from llathe.backends.gpu.stages import Attend, ByRow, CopyPages, Multiply, Stage
 from llathe.backends.gpu.step import Heads
 from llathe.backends.gpu.weights import Matrix, MatrixPart
+from llathe.backends.program import Settings
 from llathe.errors import ModelError
 from llathe.formats.tensor import Floats
 from llathe.graph import (
@@ -47,18 +48,20 @@ UNLIMITED = 2**31
 class Lowering:
     """`stages` compute `logits`. `activations` has one of those that share each buffer."""
 
-    def __init__(self, graph: Graph, kv: str, device: Device) -> None:
-        self._graph, self._kv, self._device = graph, kv, device
+    def __init__(self, graph: Graph, settings: Settings, device: Device) -> None:
+        self._graph, self._kv, self._device = graph, settings.kv, device
+        self._int8 = settings.compute == "int8"
         self.rotaries = list(dict.fromkeys(n.rotary for n in graph.attentions if n.rotary))
         self.kinds = list(dict.fromkeys(map(_heads_of, graph.attentions)))
         self.layers: list[CacheLayer] = []
         self.turned, self.partials = Buffer(device, "queries"), Buffer(device, "attention")
+        self.prepared = Buffer(device, "a matmul's input")
         self._nothing = Columns(Activations(Section.TOKENS, 0, Buffer(device, "nothing")))
 
         self.stages: list[Stage] = []
         self._results: dict[Node, Columns] = {}
         self._matrices: dict[Matrix, list[MatrixPart]] = {}
-        self._fused_norms: dict[Node, tuple[Normalization, dict[str, Any]]] = {}
+        self._fused_norms: dict[Node, dict[str, Any]] = {}
         for node in graph.nodes:
             # Such a matmul is left to the sum, which lowers it by itself only if it must.
             if not graph.feeds_only_a_sum(node):
@@ -116,18 +119,20 @@ class Lowering:
 
     def _norm(self, node: Norm) -> Columns:
         x, size = self._result(node.x), len(node.weight)
-        norm = Normalization(node.centered, node.bias is not None)
+        if self._graph.feeds_only_matmuls(node) and not node.centered and node.bias is None:
+            gain = self._upload(_padded(node.weight))
+            self._fused_norms[node] = {
+                "gain": gain,
+                "inverse_width": 1 / size,
+                "epsilon": node.epsilon,
+            }
+            return x
         pair = (node.weight, np.zeros(size) if node.bias is None else node.bias)
         gain = self._upload(np.stack([_padded(each).reshape(-1, 4) for each in pair], 1))
-        shared = {"gain": gain, "norm_size": size, "epsilon": node.epsilon}
-        if self._graph.feeds_only_matmuls(node):
-            self._fused_norms[node] = norm, shared | {"raw": x}
         out = Columns(Activations(x.of.rows, node.width))
-        arguments, shader = shared | {"x": x, "out": out}, Shader.of("norm", norm=norm)
-        least_rows = 2 if node in self._fused_norms else 1
-        self.stages.append(
-            ByRow("norm", x.of.rows, arguments, shader, node.width // size, least_rows)
-        )
+        arguments = {"x": x, "out": out, "gain": gain, "norm_size": size, "epsilon": node.epsilon}
+        shader = Shader.of("norm", centered=node.centered, biased=node.bias is not None)
+        self.stages.append(ByRow("norm", x.of.rows, arguments, shader, node.width // size))
         return out
 
     def _stacked(self, node: Linear) -> Columns:
@@ -168,8 +173,8 @@ class Lowering:
     ) -> Columns:
         x, width = self._result(source), matrix.rows // (2 if matrix.gated else 1)
         out = Columns(Activations(x.of.rows, width))
-        norm, arguments = self._fused_norms.get(source, (None, {}))
-        arguments = arguments | {
+        arguments = self._fused_norms.get(source, {"inverse_width": 0, "epsilon": 0}) | {
+            "prepared": self.prepared,
             "x": x,
             "out": out,
             "residual": residual or self._nothing,
@@ -180,8 +185,9 @@ class Lowering:
             "activation": ACTIVATIONS.index(activation),
             "gated": matrix.gated,
         }
+        int8 = self._int8 and matrix.type.quantized
         for part in self._parts(matrix):
-            self.stages.append(Multiply(matrix.role, x.of.rows, arguments, matrix.type, part, norm))
+            self.stages.append(Multiply(matrix.role, x.of.rows, arguments, matrix.type, part, int8))
         return out
 
     def _attention(self, node: Attention) -> Columns:
@@ -198,7 +204,6 @@ class Lowering:
             "kv_heads": heads.kv_heads,
             "group": heads.group,
             "head_size": heads.size,
-            "chunks": heads.chunks,
             "window": heads.window,
             "scale": node.scale,
             "soft_cap": node.soft_cap or 0,

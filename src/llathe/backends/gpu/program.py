@@ -19,8 +19,8 @@ from llathe.graph import Batch, Graph
 
 Result = TypeVar("Result")
 
-MOST_PAGES = 2**16
-"""A dispatch's grid has 16 bits to count a sequence's segments."""
+MOST_PAGES = 2**15
+"""A dispatch's grid has 16 bits to count a sequence's pages."""
 
 
 class GpuProgram(Program):
@@ -40,8 +40,10 @@ class GpuProgram(Program):
         self._device, self._running = device, threading.Lock()
         self._interrupted = threading.Event()
         with device.in_use():
-            lowering = Lowering(graph, settings.kv, device)
+            lowering = Lowering(graph, settings, device)
             self._runner: Runner | None = Runner(lowering, device, pages, self._interrupted)
+            if device.adapter.kind != "software":
+                self._runner.tune(settings.max_tokens)
 
     def _run(self, batch: Batch) -> Floats:
         outputs = batch.outputs.tolist()
@@ -55,8 +57,9 @@ class GpuProgram(Program):
         self._check(batch)
         timings, start = [], 0.0
         for piece in self._in_pieces(Runner.time, replace(batch, outputs=np.unique(batch.outputs))):
-            for (name, *_, size, products), seconds in piece:
-                timings.append(Timing(name, start, seconds, size, products, "f32"))
+            for launch, seconds in piece:
+                cost = (launch.bytes, launch.multiply_adds, launch.operands)
+                timings.append(Timing(launch.name, start, seconds, *cost))
                 start += seconds
         return timings
 

@@ -4,34 +4,39 @@ import threading
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import wgpu
 
 from llathe.backends.gpu.device import READ_BACK, Device, Dispatch
+from llathe.backends.gpu.launch import Launch
 from llathe.backends.gpu.lowering import Lowering
 from llathe.backends.gpu.memory import Buffer, CacheLayer, Columns
-from llathe.backends.gpu.shader import TILE_TOKENS, Section, ceil_div
-from llathe.backends.gpu.stages import Launch, Multiply
+from llathe.backends.gpu.shader import PAGE_SIZE, Section, ceil_div
+from llathe.backends.gpu.stages import Multiply
 from llathe.backends.gpu.step import Step, cut
+from llathe.backends.gpu.tiles import TRIAL_TOKENS
+from llathe.backends.gpu.tuning import Tuning
 from llathe.backends.program import InterruptedStepError
 from llathe.errors import LlatheError
 from llathe.formats.tensor import Floats
-from llathe.graph import Batch
+from llathe.graph import Batch, Span
 
 SUBMISSION_SECONDS = 0.1
 """Far from the two seconds after which a system resets its GPU, and soon enough for Ctrl-C."""
 FIRST_SUBMISSION_WORK = 2**33
 DISPATCH_WORK = 2**36
 """Multiply-adds that a slow laptop's GPU should do in under a second."""
-BYTE_WORK = 16
-"""Multiply-adds that take about as long as reading a byte."""
-PARTIAL_BYTES = 2**26
-"""For the results of attention's segments. Sequences that find no room there are not split."""
+PARTIAL_BYTES = 2**27
+"""For the results of attention's pages. Sequences that find no room there are not split."""
 FIRST_PAGES = 8
 MOST_ROWS = 2048
+TILE_TOKENS = 64
+"""Steps are cut at multiples of this, so that few of matmul's tiles are ragged."""
 MOST_PLANS = 256
+TRIAL_OUTPUTS = 16
 MOST_DISPATCHES = 2048
 """In a submission, which is as many as one set of timestamps can time."""
 SERIAL_BYTES = 4
@@ -44,7 +49,7 @@ class Runner:
         self, lowering: Lowering, device: Device, pages: int, interrupted: threading.Event
     ) -> None:
         self._lowering, self._device, self._most_pages = lowering, device, pages
-        self._interrupted = interrupted
+        self._interrupted, self.tuning = interrupted, Tuning(device)
         self._batch = Buffer(device, "the batch")
         self._read_back = Buffer(device, "logits", READ_BACK)
         self._serial = 0
@@ -53,6 +58,8 @@ class Runner:
         self._encoded: dict[Hashable, wgpu.GPUCommandBuffer] = {}
         self._submission_work: float = FIRST_SUBMISSION_WORK
         self._query_bytes = max((heads.query_bytes for heads in lowering.kinds), default=1)
+        runs = (stage.part.runs for stage in lowering.stages if isinstance(stage, Multiply))
+        self._prepared_bytes = 128 * max(runs, default=0) + 16
         self._most_tokens = self._most_rows(Section.TOKENS)
         self._most_outputs = self._most_rows(Section.OUTPUTS)
 
@@ -94,9 +101,22 @@ class Runner:
             self._check_interrupt()
         return list(zip(launches, seconds, strict=True))
 
+    def tune(self, most_tokens: int) -> None:
+        """Tune every problem that a few sizes of step meet. This overwrites the first pages."""
+        pages = range(min(FIRST_PAGES, self._most_pages))
+        end = len(pages) * PAGE_SIZE
+        for size in TRIAL_TOKENS:
+            tokens = min(size, most_tokens, self._most_tokens, end)
+            outputs = min(tokens, TRIAL_OUTPUTS, self._most_outputs)
+            step = self._upload(Batch.of([Span([0] * tokens, end - tokens, pages, outputs)]))
+            self.tuning.tune(partial(self._launches, step), self._bind)
+        self._forget()
+
     def _most_rows(self, rows: Section) -> int:
         sizes = [4 * x.stride for x in self._lowering.activations if x.rows == rows]
-        most = (self._device.binding_bytes - SERIAL_BYTES) // max(self._query_bytes, *sizes)
+        most = (self._device.binding_bytes - SERIAL_BYTES) // max(
+            self._query_bytes, self._prepared_bytes, *sizes
+        )
         for stage in self._lowering.stages:
             if isinstance(stage, Multiply) and stage.rows == rows:
                 most = min(most, DISPATCH_WORK // stage.part.size)
@@ -110,6 +130,7 @@ class Runner:
             (self._batch, step.words.nbytes),
             (self._read_back, 4 * lowering.logits.stride * len(batch.outputs) + SERIAL_BYTES),
             (lowering.turned, self._query_bytes * len(batch.tokens)),
+            (lowering.prepared, self._prepared_bytes * len(batch.tokens)),
             (lowering.partials, step.partial_bytes),
             *((x.buffer, 4 * x.stride * step.rows[x.rows]) for x in lowering.activations),
         ):
@@ -147,7 +168,9 @@ class Runner:
         return self._plans[step.shape]
 
     def _launches(self, step: Step) -> list[Launch]:
-        launches = (each for stage in self._lowering.stages for each in stage.launches(step))
+        launches = (
+            each for stage in self._lowering.stages for each in stage.launches(step, self.tuning)
+        )
         return [launch for launch in launches if all(launch.grid)]
 
     def _bind(self, launch: Launch) -> Dispatch:
@@ -157,8 +180,7 @@ class Runner:
         buffers = [_handle(arguments[name]) for name in pipeline.source.buffers]
         if (key := (pipeline, given, *buffers)) not in self._groups:
             self._groups[key] = self._device.bind(pipeline, given, buffers)
-        work = launch.multiply_adds + BYTE_WORK * launch.bytes
-        return Dispatch(pipeline.handle, self._groups[key], launch.grid, work)
+        return Dispatch(pipeline.handle, self._groups[key], launch.grid, launch.work)
 
     def _run_all_but_last(self, plan: list[Dispatch]) -> list[Dispatch]:
         """A long step goes in several submissions, each sized by the pace of the one before."""

@@ -5,31 +5,32 @@ unrolled there, since an array that a driver fails to unroll ends up in memory. 
 buffers and declares its numbers in `struct Given`, and both are bound by name.
 """
 
+import hashlib
+import math
 import re
 import struct
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from llathe.formats.tensor import TensorType
+
 PANEL = 32
 """Rows of a matrix that are stored together: a word of each fills a cache line of 128 bytes."""
-TILE_ROWS, TILE_TOKENS = 128, 64
-"""What a workgroup of matmul takes. Its 24 KiB of memory fit in any desktop's or laptop's 32."""
 PAGE_SIZE = 128
 """Positions in a page of the KV cache, which is also the threads in a workgroup of attention."""
-SEGMENT = 2 * PAGE_SIZE
-"""Positions that have a softmax of their own. Eight KV heads at 4,096 make 128 workgroups."""
 ROW_THREADS = 64
 SUBGROUP_THREADS = (PAGE_SIZE, 256)
 """The sizes of the workgroups that use subgroups."""
 ACTIVATIONS = (None, "silu", "gelu")
 TASK_FIELDS = (
     *("token", "position", "table", "rows"),
-    *("first_row", "first_segment", "segments", "partials"),
+    *("first_row", "first_page", "pages", "partials"),
 )
 
 
@@ -91,9 +92,36 @@ def ceil_div(size: int, unit: int) -> int:
     return -(-size // unit)
 
 
+def has_offsets(type: TensorType) -> bool:
+    """Whether its weights are code * scale + offset, and not just code * scale."""
+    return type.name in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K")
+
+
+def scale_parts(type: TensorType) -> int:
+    """How many scales a run of 32 weights has."""
+    return 2 if type.name in ("Q2_K", "Q3_K", "Q6_K") else 1
+
+
+def weight_vectors(type: TensorType, int8: bool) -> int:
+    """The 16-byte vectors that a run of four rows takes in matmul's tile."""
+    return 8 + scale_parts(type) * (1 + has_offsets(type)) if int8 else 32
+
+
+def input_vectors(int8: bool) -> int:
+    """The 16-byte vectors that a run of one token takes in matmul's tile."""
+    return 3 if int8 else 8
+
+
+@cache
+def sources_digest() -> str:
+    """A hash of all the templates."""
+    files = sorted(Path(__file__).with_name("shaders").glob("*.wgsl"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
 @cache
 def _templates() -> jinja2.Environment:
-    """They see this module's constants."""
+    """They see this module's constants and its functions of sizes."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "shaders"),
         line_statement_prefix="#",
@@ -101,5 +129,6 @@ def _templates() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     templates.globals |= {name: value for name, value in globals().items() if name.isupper()}
-    templates.globals["Section"] = Section
+    shared = (Section, ceil_div, math.gcd, has_offsets, scale_parts, weight_vectors, input_vectors)
+    templates.globals |= {each.__name__: each for each in shared}
     return templates

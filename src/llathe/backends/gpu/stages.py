@@ -2,42 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from llathe.backends.gpu.device import Grid
+from llathe.backends.gpu.launch import Launch
 from llathe.backends.gpu.memory import CacheLayer
-from llathe.backends.gpu.shader import (
-    PAGE_SIZE,
-    PANEL,
-    ROW_THREADS,
-    TILE_ROWS,
-    TILE_TOKENS,
-    Section,
-    Shader,
-    ceil_div,
-)
+from llathe.backends.gpu.shader import PAGE_SIZE, PANEL, ROW_THREADS, Section, Shader, ceil_div
 from llathe.backends.gpu.step import Heads, Step, Tasks
+from llathe.backends.gpu.tiles import (
+    PROMPT_ATTENTION,
+    SPLIT_ATTENTION,
+    AttentionTile,
+    MatvecTile,
+    multiply_tiles,
+    trial_tokens,
+)
+from llathe.backends.gpu.tuning import Tuning
 from llathe.backends.gpu.weights import MatrixPart
 from llathe.backends.program import keys_seen
 from llathe.formats.tensor import TensorType
-
-MATVEC_HEIGHT = 4
-MATVEC_TOKENS = 32
-"""Up to here, reading weights again from the last cache is likely to beat a half-empty tile."""
-
-
-class Launch(NamedTuple):
-    name: str
-    shader: Shader
-    arguments: dict[str, Any]
-    grid: Grid
-    bytes: int = 0
-    multiply_adds: int = 0
-
-
-class Normalization(NamedTuple):
-    centered: bool
-    biased: bool
 
 
 @dataclass(frozen=True)
@@ -48,55 +31,63 @@ class Stage:
     rows: Section
     arguments: dict[str, Any]
 
-    def launches(self, step: Step) -> Iterator[Launch]:
+    def launches(self, step: Step, tuning: Tuning) -> Iterator[Launch]:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class ByRow(Stage):
-    """`workgroups` for each row, if there are at least `least_rows`."""
+    """`workgroups` for each row."""
 
     shader: Shader
     workgroups: int
-    least_rows: int = 1
 
-    def launches(self, step: Step) -> Iterator[Launch]:
-        if (rows := step.rows[self.rows]) >= self.least_rows:
-            yield Launch(self.name, self.shader, self.arguments, (self.workgroups, rows, 1))
+    def launches(self, step: Step, tuning: Tuning) -> Iterator[Launch]:
+        grid = (self.workgroups, step.rows[self.rows], 1)
+        yield Launch(self.name, self.shader, self.arguments, grid)
 
 
 @dataclass(frozen=True)
 class Multiply(Stage):
-    """With `norm`, a single row is normalized here, from the argument `raw`.
+    """With the argument `gain`, it applies an RMS norm first. With `int8`, it rounds its input.
 
     Tokens vary fastest in the grid, so workgroups that read the same weights run together.
     """
 
     type: TensorType
     part: MatrixPart
-    norm: Normalization | None
+    int8: bool
 
-    def launches(self, step: Step) -> Iterator[Launch]:
-        tokens, rows = step.rows[self.rows], 4 * self.part.quads
-        arguments = self.arguments | self.part._asdict()
-        if tokens > MATVEC_TOKENS:
-            shader = Shader.of("matmul", type=self.type, norm=None)
-            grid = (ceil_div(tokens, TILE_TOKENS), ceil_div(rows, TILE_ROWS), 1)
+    def launches(self, step: Step, tuning: Tuning) -> Iterator[Launch]:
+        tokens, rows, int8 = step.rows[self.rows], 4 * self.part.quads, self.int8
+        trial, normalized = trial_tokens(tokens), "gain" in self.arguments
+        operands = "int8" if int8 else "f32"
+        problem = f"{self.type.name} {rows}x{32 * self.part.runs} {operands}, {trial} tokens"
+        candidates = [
+            tile
+            for tile in multiply_tiles(trial, int8)
+            if tuning.device.fits(tile.threads, tile.memory(self.type, int8))
+        ]
+        tile, arguments = tuning.choose(problem, candidates), self.arguments | self.part._asdict()
+        if isinstance(tile, MatvecTile):
+            shader = Shader.of(
+                "matvec", type=self.type, int8=int8, normalized=normalized, tile=tile
+            )
+            grid = (ceil_div(tokens, tile.height), rows // PANEL, 1)
         else:
-            height, norm = (1, self.norm) if tokens == 1 else (MATVEC_HEIGHT, None)
-            shader = Shader.of("matvec", type=self.type, norm=norm, tokens=height)
-            grid = (ceil_div(tokens, height), rows // PANEL, 1)
-            if norm:
-                arguments["x"] = arguments["raw"]
-        products = tokens * self.part.size
-        yield Launch(self.name, shader, arguments, grid, self.part.weights.size, products)
+            shader = Shader.of("prepare", int8=int8, normalized=normalized)
+            yield Launch("prepare", shader, arguments, (tokens, 1, 1), problem=problem)
+            shader = Shader.of("matmul", type=self.type, int8=int8, tile=tile)
+            grid = (ceil_div(tokens, tile.height), ceil_div(rows, tile.rows), 1)
+        cost = (self.part.weights.size, tokens * self.part.size, operands)
+        yield Launch(self.name, shader, arguments, grid, *cost, problem)
 
 
 @dataclass(frozen=True)
 class CopyPages(Stage):
     layer: CacheLayer
 
-    def launches(self, step: Step) -> Iterator[Launch]:
+    def launches(self, step: Step, tuning: Tuning) -> Iterator[Launch]:
         vectors = self.layer.page_bytes // 16
         for part in self.layer.parts if step.copies else ():
             grid = (ceil_div(vectors, ROW_THREADS), part.heads, 1)
@@ -113,27 +104,45 @@ class Attend(Stage):
     layer: CacheLayer
     section: int
 
-    def launches(self, step: Step) -> Iterator[Launch]:
+    def launches(self, step: Step, tuning: Tuning) -> Iterator[Launch]:
         heads, (whole, split) = self.heads, step.tasks[self.heads]
+        # Only a lone sequence can be sure that no other reads what it writes in this step.
+        caches = step.sequences == 1 and not whole.records
         for part in self.layer.parts:
-            arguments = self.arguments | part._asdict()
-            shader = Shader.of("rope_cache", kv=self.kv, chunks=heads.chunks)
-            threads = part.heads * (heads.group + 1) * heads.chunks
-            grid = (ceil_div(threads, ROW_THREADS), step.rows[self.rows], 1)
-            yield Launch("rope_cache", shader, arguments, grid)
-            for index, tasks in enumerate((whole, split)):
-                constants = {"chunks": heads.chunks, "height": tasks.height}
-                shader = Shader.of("attention", kv=self.kv, split=tasks is split, **constants)
-                grid = (len(tasks.records), tasks.segments if tasks is split else 1, part.heads)
-                cost = (part.heads * each for each in self._cost_of_a_head(tasks))
-                listed = arguments | {"tasks": self.section + index, "height": tasks.height}
-                yield Launch(self.name, shader, listed, grid, *cost)
-        workgroups = ceil_div(split.height * heads.chunks, ROW_THREADS)
-        grid = (workgroups, len(split.records), heads.kv_heads)
-        # The merge takes all heads at once, and reads no cache.
-        arguments = self.arguments | {"first_head": 0, "pages": 0}
-        arguments |= {"tasks": self.section + 1, "height": split.height}
-        yield Launch("attention_merge", Shader.of("attention_merge"), arguments, grid)
+            arguments = self.arguments | part._asdict() | {"caches": caches, "tasks": self.section}
+            if not caches:
+                shader = Shader.of("rope_cache", kv=self.kv, chunks=heads.chunks)
+                threads = part.heads * (heads.group + 1) * heads.chunks
+                grid = (ceil_div(threads, ROW_THREADS), step.rows[self.rows], 1)
+                yield Launch("rope_cache", shader, arguments, grid)
+            grid = (len(whole.records), 1, part.heads)
+            yield self._attend("attention", PROMPT_ATTENTION, whole, arguments, grid, tuning)
+            arguments = arguments | {"tasks": self.section + 1}
+            shares = ceil_div(4 * heads.chunks, PAGE_SIZE)
+            grid = (shares * len(split.records), split.pages, part.heads)
+            yield self._attend("attention_split", SPLIT_ATTENTION, split, arguments, grid, tuning)
+        if split.pages > 1:  # The merge reads no cache, and so takes all heads at once.
+            shader = Shader.of("attention_merge", height=split.height)
+            workgroups = ceil_div(split.height * heads.size, ROW_THREADS)
+            grid = (workgroups, len(split.records), heads.kv_heads)
+            yield Launch("attention_merge", shader, arguments, grid)
+
+    def _attend(
+        self,
+        template: str,
+        candidates: list[AttentionTile],
+        tasks: Tasks,
+        arguments: dict[str, Any],
+        grid: Grid,
+        tuning: Tuning,
+    ) -> Launch:
+        problem = f"{template} {self.kv} {tasks.height}x{self.heads.size}"
+        constants = {"chunks": self.heads.chunks, "height": tasks.height}
+        shader = Shader.of(
+            template, kv=self.kv, tile=tuning.choose(problem, candidates), **constants
+        )
+        size, products = (grid[2] * each for each in self._cost_of_a_head(tasks))
+        return Launch(self.name, shader, arguments, grid, size, products, problem=problem)
 
     def _cost_of_a_head(self, tasks: Tasks) -> tuple[int, int]:
         window, cached, pairs = self.heads.window, 0, 0

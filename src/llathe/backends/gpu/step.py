@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llathe.backends.gpu.shader import PAGE_SIZE, SEGMENT, Section, ceil_div
+from llathe.backends.gpu.shader import PAGE_SIZE, Section, ceil_div
 from llathe.graph import Batch, Rotary
 
 SPLIT_TOKENS = 32
@@ -49,18 +49,18 @@ class Heads:
 
     @property
     def partial_bytes(self) -> int:
-        """Of one row and one segment."""
-        return self.kv_heads * 16 * (2 * self.chunks + 1)
+        """Of one row and one page."""
+        return self.kv_heads * 4 * (2 + self.size)
 
 
 @dataclass
 class Tasks:
-    """Each is `height` rows of a sequence, and none spans more than `segments`."""
+    """Each is `height` rows of a sequence, and none spans more than `pages`."""
 
     height: int
     runs: list[Run] = field(default_factory=list)
     records: list[tuple[int, ...]] = field(default_factory=list)
-    segments: int = 0
+    pages: int = 0
 
 
 class Step:
@@ -87,14 +87,15 @@ class Step:
         ]
         self.rows = {Section.TOKENS: len(positions), Section.OUTPUTS: len(batch.outputs)}
         self.pages, self.copies = 1 + max(chain(copies, *read)), bool(copies)
-        self.partial_bytes = 0
+        self.sequences, self.partial_bytes = len(runs), 0
         self.tasks = {heads: self._divide(heads, runs, partial_room) for heads in kinds}
         tasks = list(chain(*self.tasks.values()))
-        # Whole tasks' segments change no grid, but they do the work that submissions are cut by.
+        # Whole tasks' pages change no grid, but they do the work that submissions are cut by.
         self.shape = (
             *self.rows.values(),
             self.copies,
-            *((each.height, len(each.records), each.segments) for each in tasks),
+            self.sequences == 1,
+            *((each.height, len(each.records), each.pages) for each in tasks),
         )
         sections: list[Any] = [
             *(batch.tokens, batch.positions, written, batch.outputs, batch.pages, copies),
@@ -112,20 +113,26 @@ class Step:
         partials = 0
         for run in runs:
             rows = run.length * heads.group
-            first = max(0, run.position + 1 - heads.window) // SEGMENT
-            segments = ceil_div(run.position + run.length, SEGMENT) - first
-            fits = (partials + rows * segments) * heads.partial_bytes <= room
+            first = max(0, run.position + 1 - heads.window) // PAGE_SIZE
+            pages = ceil_div(run.position + run.length, PAGE_SIZE) - first
+            fits = (partials + rows * pages) * heads.partial_bytes <= room
             few = run.length <= SPLIT_TOKENS and len(split.records) + rows <= MOST_TASKS
             tasks = split if few and fits else whole
             tasks.runs.append(run)
-            tasks.segments = max(tasks.segments, segments)
+            tasks.pages = max(tasks.pages, _coarse(pages))
             tasks.records += [  # In the order of TASK_FIELDS.
-                (run.token, run.position, run.table, rows, row, first, segments, partials)
+                (run.token, run.position, run.table, rows, row, first, pages, partials)
                 for row in range(0, rows, tasks.height)
             ]
-            partials += rows * segments if tasks is split else 0
+            partials += rows * pages if tasks is split else 0
         self.partial_bytes = max(self.partial_bytes, partials * heads.partial_bytes)
         return whole, split
+
+
+def _coarse(pages: int) -> int:
+    """Rounded up by a quarter at most, so that a growing sequence seldom needs a new plan."""
+    unit = 1 << max(0, pages.bit_length() - 3)
+    return ceil_div(pages, unit) * unit
 
 
 def cut(batch: Batch, start: int, stop: int) -> Batch:

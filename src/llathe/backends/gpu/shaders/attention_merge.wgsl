@@ -1,33 +1,31 @@
-// Merges the segments of split attention, in order. A thread takes one chunk of one row.
-# set split = false
+// Merges the pages of attention_split, in order. A thread takes one column of one row.
+# set ahead = 16
 # include "softmax.wgsl"
-
-var<storage, read> partials: array<vec4f>;
-
-fn partial_at(task: Task, segment: u32, head: u32, row: u32, chunk: u32) -> Partial {
-    if segment >= task.segments {
-        return nothing();
-    }
-    let at = partial_start(task, segment, head, row);
-    let sum = mat2x4f(partials[at + 2 * chunk], partials[at + 2 * chunk + 1]);
-    let softmax = partials[at + 2 * given.chunks];
-    return Partial(sum, softmax.x, softmax.y);
-}
+var<storage, read> partials: array<f32>;
 
 @compute @workgroup_size({{ ROW_THREADS }})
 fn main(@builtin(global_invocation_id) id: vec3u) {
     let task = task_at(id.y);
-    let row = task.first_row + id.x / given.chunks;
-    let chunk = id.x % given.chunks;
-    if row >= min(task.first_row + given.height, task.rows) {
+    let row = task.first_row + id.x / given.head_size;
+    let column = id.x % given.head_size;
+    if task.pages == 1 || row >= min(task.first_row + {{ height }}, task.rows) {
         return;
     }
-    var total = nothing();
-    for (var segment = 0u; segment < task.segments; segment += 4) {  // Four loads in flight.
-# for s in range(4)
-        let part{{ s }} = partial_at(task, segment + {{ s }}, id.z, row, chunk);
+    var softmax = Softmax(FLOOR, 0);
+    var total = 0.0;
+    for (var page = 0u; page < task.pages; page += {{ ahead }}) {
+# for p in range(ahead)
+        let at{{ p }} = partial_start(task, min(page + {{ p }}, task.pages - 1), id.z, row);
+        let part{{ p }} = vec3(partials[at{{ p }}], partials[at{{ p }} + 1], partials[at{{ p }} + 2 + column]);
 # endfor
-        total = merge(merge(merge(merge(total, part0), part1), part2), part3);
+# for p in range(ahead)
+        {
+            let part = select(vec3(FLOOR, 0, 0), part{{ p }}, page + {{ p }} < task.pages);
+            let merged = merge(softmax, Softmax(part.x, part.y));
+            total = fma(merged.fresh, part.z, total * merged.old);
+            softmax = merged.softmax;
+        }
+# endfor
     }
-    finish(task, id.z, row, chunk, total);
+    finish(task, id.z, row, column, total, softmax.mass);
 }

@@ -20,7 +20,8 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     let run = id.x / 8;
     let group = id.x % 8;
     if quad < given.quads && run < given.runs {
-        let rows = transpose(weights_of(quad, run, group, scales_of(quad, run, group)));
+        let scales = scales_of(scale_words(quad, run), run, group / 4);
+        let rows = transpose(weights_of(code_words(quad, run, group), run, group, scales));
         out[row_start(given.out, id.y) / 4 + id.x] = given.scale * rows[row % 4];
     }
 }

@@ -1,5 +1,5 @@
-// What matvec and matmul share, which includes the order of their sums. A row's runs are cut into
-// at most SLICES slices. Each is one chain of multiply-adds, and they are added up in order.
+// What matvec and matmul share, which includes the order of their sums. Each run of 32 columns
+// gives a term, and a row's terms are added in column order. So no tile can change a bit.
 # include "batch.wgsl"
 # include "weights.wgsl"
 
@@ -16,26 +16,43 @@ struct Given {
     biased: u32,
     activation: u32,
     gated: u32,
-# if norm
-    norm_size: u32,
+    inverse_width: f32,
     epsilon: f32,
-# endif
 }
-var<storage, read> x: array<vec4f>;
 var<storage, read> bias: array<vec4f>;
 var<storage, read> residual: array<vec4f>;
 var<storage, read_write> out: array<vec2f>;
 
-const SLICES = 32u;
-
-fn slice_runs() -> u32 {
-    return (given.runs + SLICES - 1) / SLICES;
+# if int8
+fn dots(w: vec4u, x: u32) -> vec4i {
+    return vec4(dot4I8Packed(w.x, x), dot4I8Packed(w.y, x), dot4I8Packed(w.z, x), dot4I8Packed(w.w, x));
 }
 
+// A run's term, but for the input's scale. `sums` are those of the two halves of `x`.
+fn term_of(w: array<vec4u, 8>, scales: array<Scales, 2>, x: array<vec4u, 2>, sums: vec2f) -> vec4f {
+#   set parts = scale_parts(type)
+#   for part in range(parts)
+    var dots{{ part }} = vec4i();
+#     for group in range(part * 8 // parts, (part + 1) * 8 // parts)
+    dots{{ part }} += dots(w[{{ group }}], x[{{ group // 4 }}][{{ group % 4 }}]);
+#     endfor
+#   endfor
+    var term = vec4f(dots0) * scales[0].scale;
+#   if parts == 2
+    term = fma(vec4f(dots1), scales[1].scale, term);
+#   endif
+#   for part in range(parts if has_offsets(type) else 0)
+    term = fma(scales[{{ part }}].offset, vec4({{ "sums[%d]" % part if parts == 2 else "sums.x + sums.y" }}), term);
+#   endfor
+    return term;
+}
+# else
+// A run's term is one chain of these, from zero.
 fn multiply_add(w: mat4x4f, x: vec4f, sum: vec4f) -> vec4f {
     let half = fma(w[1], vec4(x.y), fma(w[0], vec4(x.x), sum));
     return fma(w[3], vec4(x.w), fma(w[2], vec4(x.z), half));
 }
+# endif
 
 // Both activations are y * sigmoid(something).
 fn activate(y: vec4f) -> vec4f {
@@ -47,27 +64,32 @@ fn activate(y: vec4f) -> vec4f {
     return y / (1 + exp(min(-argument, vec4(80.0))));
 }
 
-// A row's padding stays zero whatever x holds, since the next matrix multiplies it too.
-fn store(token: u32, local_quad: u32, sum: vec4f) {
-    if token >= count(given.tokens) || local_quad >= given.quads {
-        return;
+struct Addends { bias: vec4f, residual: vec4f }
+
+fn addends_of(token: u32, local_quad: u32) -> Addends {
+    let quad = given.first_quad + local_quad;
+    var addends = Addends();
+    if given.biased != 0 {
+        addends.bias = bias[quad];
     }
+    if given.residual.y != 0 {
+        addends.residual = residual[row_start(given.residual, token) / 4 + quad];
+    }
+    return addends;
+}
+
+// A row's padding stays zero whatever x holds, since the next matrix multiplies it too.
+fn store(token: u32, local_quad: u32, total: vec4f, factor: f32, addends: Addends) {
     let quad = given.first_quad + local_quad;
     let start = row_start(given.out, token) / 2;
-    var y = sum;
-    if given.biased != 0 {
-        y += bias[quad];
-    }
-    y = activate(y);
+    let sum = fma(total, vec4(factor), addends.bias);
+    var y = activate(sum);
     if given.gated != 0 {  // A quad is two rows of the gate, and then the same two of the other.
         let inside = 2 * quad + vec2u(0, 1) < vec2(given.width);
         out[start + quad] = select(vec2f(), y.xy * sum.zw, inside);
         return;
     }
-    if given.residual.y != 0 {
-        y += residual[row_start(given.residual, token) / 4 + quad];
-    }
-    y = select(vec4f(), y, 4 * quad + vec4u(0, 1, 2, 3) < vec4(given.width));
+    y = select(vec4f(), y + addends.residual, 4 * quad + vec4u(0, 1, 2, 3) < vec4(given.width));
     out[start + 2 * quad] = y.xy;
     out[start + 2 * quad + 1] = y.zw;
 }
