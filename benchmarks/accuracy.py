@@ -14,9 +14,9 @@ import tempfile
 from pathlib import Path
 
 from llathe.cli.text_file import read_text_file
-from llathe.formats.source import open_checkpoint
 from llathe.measure.perplexity import cut_text
 from llathe.measure.perplexity_base import write_base
+from llathe.models import open_checkpoint
 from llathe.text import load_tokenizer
 
 LLATHE = [sys.executable, "-c", "from llathe.cli.main import main; raise SystemExit(main())"]

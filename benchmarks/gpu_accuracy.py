@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from llathe.cli.text_file import read_text_file
-from llathe.formats.source import open_checkpoint
-from llathe.models import build
+from llathe.models import build, open_checkpoint
 from llathe.text import load_tokenizer
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))

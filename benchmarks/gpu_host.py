@@ -12,9 +12,8 @@ from statistics import median
 
 from llathe.backends import Settings
 from llathe.backends.gpu import GpuBackend
-from llathe.formats.source import open_checkpoint
 from llathe.graph import Batch, Span
-from llathe.models import build
+from llathe.models import build, open_checkpoint
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support.tiny import write_tiny_gguf

@@ -19,7 +19,7 @@ from llathe.engine.jobs import Generation
 from llathe.engine.options import Options
 from llathe.engine.requests import Generate
 from llathe.engine.sampler import Sampler
-from llathe.formats.source import open_checkpoint
+from llathe.models import open_checkpoint
 from llathe.text import TextStream, load_tokenizer
 
 SWEPT_BYTES = 128 << 20

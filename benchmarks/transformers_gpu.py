@@ -14,10 +14,9 @@ from statistics import fmean, stdev
 import torch
 import transformers
 
-from llathe.formats.source import open_checkpoint
 from llathe.graph import GatedLinear
 from llathe.measure.bench import SUITE, label
-from llathe.models import build
+from llathe.models import build, open_checkpoint
 
 STEP = 512
 

@@ -21,7 +21,7 @@ from llathe.engine.options import Options
 from llathe.engine.pacing import GRACE_SECONDS
 from llathe.engine.requests import Completion, Generate, Score
 from llathe.engine.stream import Stream
-from llathe.formats.source import open_checkpoint
+from llathe.models import open_checkpoint
 from llathe.text import load_tokenizer
 
 PAGES, MAX_OUTPUTS = 3, 20

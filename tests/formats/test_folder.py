@@ -8,8 +8,8 @@ from support.tiny import tiny_weights
 from support.tiny_folder import folder_weights, write_tiny_folder
 
 from llathe.errors import ModelError
-from llathe.formats.source import open_checkpoint
 from llathe.formats.tensor import F16, F32
+from llathe.models import open_checkpoint
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "original_max_position_embeddings": 256}
 
@@ -85,11 +85,12 @@ def test_every_layout_of_the_rope_keys_is_read(tmp_path, config):
         ({"rope_scaling": {"type": "novel"}}, "type must be default or linear.*'novel'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type must be.*'dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "lacks factor"),
-        ({"model_type": "mamba"}, "'mamba' is not supported; these are: llama"),
+        ({"model_type": "mamba"}, "'mamba' is not supported; these are: .*llama"),
         ({"rope_theta": None}, "lacks rope_theta"),
         ({"hidden_act": "relu"}, "hidden_act must be silu"),
         ({"model_type": "gpt2", "activation_function": "gelu"}, "must be gelu_new"),
         ({"model_type": "gpt2", "scale_attn_weights": False}, "scale_attn_weights must be true"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention must be false"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized for another engine"),
         ({"hidden_size": "64"}, "hidden_size must be a whole number"),
         ({"num_attention_heads": True}, "num_attention_heads must be a whole number"),

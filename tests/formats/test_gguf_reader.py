@@ -12,7 +12,7 @@ from support.tiny import tiny_weights, write_tiny_gguf
 
 from llathe.errors import ModelError
 from llathe.formats import gguf_reader
-from llathe.formats.source import open_checkpoint
+from llathe.models import open_checkpoint
 
 
 @pytest.fixture

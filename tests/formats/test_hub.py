@@ -19,7 +19,7 @@ COMMIT = "c" * 40
 USER = """
 import sys
 from llathe.errors import ModelError
-from llathe.formats.source import open_checkpoint
+from llathe.models import open_checkpoint
 
 sys.stderr.isatty = lambda: True
 for source in sys.argv[2:]:

@@ -17,8 +17,8 @@ from llathe.cli.main import main
 from llathe.formats import gguf_writer
 from llathe.formats.gguf_writer import write_gguf
 from llathe.formats.quantize import quantize_checkpoint
-from llathe.formats.source import open_checkpoint
 from llathe.formats.tensor import Tensor
+from llathe.models import open_checkpoint
 
 
 @pytest.fixture

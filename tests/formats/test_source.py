@@ -7,7 +7,7 @@ from support.tiny_folder import write_tiny_folder
 
 from llathe.errors import ModelError, RequestError
 from llathe.formats import source
-from llathe.formats.source import open_checkpoint
+from llathe.models import open_checkpoint
 
 
 @pytest.fixture(autouse=True)

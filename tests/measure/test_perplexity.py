@@ -9,8 +9,8 @@ from support.forward import exact_logits
 from support.tiny import BOS, write_tiny_gguf
 
 from llathe.cli.main import main
-from llathe.formats.source import open_checkpoint
 from llathe.measure.perplexity_base import Base, write_base
+from llathe.models import open_checkpoint
 
 # No two of these letters merge, so each is its own token. Three chunks of 21 leave some over.
 TEXT = "".join(np.random.default_rng(0).choice(list("bcdfgklmps"), 70))

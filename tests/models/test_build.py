@@ -5,9 +5,8 @@ from support.tiny import TOKENS, write_tiny_gguf
 from support.tiny_folder import write_tiny_folder
 
 from llathe.errors import ModelError, RequestError
-from llathe.formats.source import open_checkpoint
 from llathe.graph import Embed
-from llathe.models import build
+from llathe.models import build, open_checkpoint
 
 FREQUENCIES = 10000 ** -(np.arange(8) / 8)
 
@@ -110,7 +109,7 @@ def test_learned_positions_bound_the_context(tiny):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("general.architecture", "mamba", "'mamba' is not supported; these are: llama"),
+        ("general.architecture", "mamba", "'mamba' is not supported; these are: .*llama"),
         ("llama.block_count", None, "lacks llama.block_count"),
         ("llama.block_count", 2**31 - 1, "lacks tensor blk.2.attn_norm.weight"),
         ("llama.attention.head_count", 0, "head_count must be a whole number"),

@@ -15,7 +15,7 @@ from support.tiny import write_tiny_gguf
 from support.tiny_folder import CONFIG, write_tiny_folder
 
 from llathe.errors import LlatheError, ModelError
-from llathe.formats.source import open_checkpoint
+from llathe.models import open_checkpoint
 from llathe.text import load_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -15,8 +15,7 @@ from support.forward import exact_logits
 from support.gpu import GPUS
 from support.oracles import llama_cpp_program, llama_cpp_source, require_modules
 
-from llathe.formats.source import open_checkpoint
-from llathe.models import FAMILIES, build
+from llathe.models import FAMILIES, build, open_checkpoint
 
 pytestmark = pytest.mark.oracle
 

@@ -9,9 +9,9 @@ from support.perplexity import PROSE, ours, statistics, theirs
 from support.tiny import write_tiny_gguf
 
 import llathe
-from llathe.formats.source import open_checkpoint
 from llathe.formats.tensor import TYPES
 from llathe.measure.perplexity_base import Base, write_base
+from llathe.models import open_checkpoint
 
 pytestmark = pytest.mark.oracle
 

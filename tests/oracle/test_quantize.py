@@ -7,7 +7,7 @@ from support.tiny import write_tiny_gguf
 
 from llathe.formats.quantize import MIXES
 from llathe.formats.quantize.encoders import SEARCHED
-from llathe.formats.source import open_checkpoint
+from llathe.models import open_checkpoint
 
 pytestmark = pytest.mark.oracle
 

@@ -13,7 +13,7 @@ from support.texts import AWKWARD
 
 from llathe.errors import ModelError
 from llathe.formats.checkpoint import Checkpoint
-from llathe.formats.source import open_checkpoint
+from llathe.models import open_checkpoint
 from llathe.text import load_tokenizer, vocabulary_metadata
 from llathe.text.splitters import SPLITTERS
 

@@ -19,7 +19,7 @@ from support.scripted import write_scripted_gguf
 from support.server import PATIENCE, launch
 from support.tiny import write_tiny_gguf
 
-from llathe.formats.source import open_checkpoint
+from llathe.models import open_checkpoint
 
 pytestmark = pytest.mark.release
 
@@ -69,7 +69,7 @@ b, scales, a = np.zeros((4096, 128, 16), "u1"), np.ones((4096, 128)), np.ones(40
 import llathe.models
 from llathe.models.llama import *
 {}
-llathe.models.FAMILIES["llama"] = llama
+assert llathe.models.FAMILIES["llama"] is llama
 llathe.load("scripted.gguf").generate("Hi")
 """,
 }

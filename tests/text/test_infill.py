@@ -9,7 +9,7 @@ from support.texts import byte_level, controls, pieces, sentencepiece
 from support.tiny import TOKENS
 
 from llathe.errors import RequestError
-from llathe.formats.source import open_checkpoint
+from llathe.models import open_checkpoint
 from llathe.text import TextStream, load_tokenizer
 from llathe.text.infill import Infill, supports_infill
 

@@ -10,7 +10,7 @@ from support.texts import AWKWARD, byte_level, controls, pieces, sentencepiece
 from support.tiny import BOS, TOKENS
 
 from llathe.errors import ModelError, RequestError
-from llathe.formats.source import open_checkpoint
+from llathe.models import open_checkpoint
 from llathe.text import load_tokenizer
 from llathe.text.bpe import merge
 from llathe.text.splitters import SPLITTERS, splitter_name

@@ -13,7 +13,6 @@ from llathe.api import load
 from llathe.cli import options
 from llathe.cli.text_file import read_text_file
 from llathe.errors import RequestError
-from llathe.formats.source import open_checkpoint
 from llathe.formats.tensor import Floats
 from llathe.measure.perplexity import (
     COMPARISON,
@@ -26,6 +25,7 @@ from llathe.measure.perplexity import (
 )
 from llathe.measure.perplexity_base import Base, write_base
 from llathe.measure.perplexity_report import HEADING, Comparison, perplexity
+from llathe.models import open_checkpoint
 from llathe.text import load_tokenizer
 
 

@@ -20,8 +20,8 @@ from llathe.formats.checkpoint import Checkpoint
 from llathe.formats.gguf_reader import SHARD_SUFFIX
 from llathe.formats.gguf_writer import write_gguf
 from llathe.formats.quantize import MIXES, find_mix, quantize_checkpoint
-from llathe.formats.source import open_checkpoint
 from llathe.formats.tensor import Tensor
+from llathe.models import open_checkpoint
 from llathe.text import vocabulary_metadata
 
 MOST_THREADS = 1024

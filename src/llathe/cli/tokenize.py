@@ -9,7 +9,7 @@ from typer import Argument, Option
 from llathe.cli import options
 from llathe.cli.text_file import is_terminal_input, read_standard_input, read_text_file
 from llathe.errors import RequestError
-from llathe.formats.source import open_checkpoint
+from llathe.models import open_checkpoint
 from llathe.text import load_tokenizer
 
 

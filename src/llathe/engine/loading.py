@@ -6,8 +6,8 @@ from llathe.backends import Settings
 from llathe.backends.cgroups import memory_limit
 from llathe.engine.pages import pages_for
 from llathe.formats.checkpoint import Checkpoint
-from llathe.formats.source import open_checkpoint
 from llathe.graph import Graph
+from llathe.models import open_checkpoint
 
 # The prefix cache by default: several long prompts' worth, unless that is a lot of memory.
 CACHED_TOKENS = 16384

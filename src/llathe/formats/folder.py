@@ -1,61 +1,63 @@
 """Presents a Hugging Face folder as the GGUF that it would convert to. Weights are read lazily."""
 
 import re
-import threading
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from llathe.errors import ModelError
 from llathe.formats.checkpoint import Checkpoint
-from llathe.formats.config import Translation, translate_config
+from llathe.formats.config import translate_config
+from llathe.formats.model_type import ModelTypes
 from llathe.formats.safetensors import read_weights
-from llathe.formats.tensor import F32, Bytes, Tensor
+from llathe.formats.tensor import Tensor
+from llathe.formats.transforms import as_float32
 
-NOT_WEIGHTS = re.compile(r"\.(inv_freq|attn\.bias|masked_bias)$|vision_tower\.|modal_projector\.")
-"""Buffers that older checkpoints saved, and Gemma 3's image encoder."""
+ROPE_BUFFER = r"\.inv_freq$"
+"""Older versions of transformers saved the RoPE frequencies beside the weights."""
 
 TENSOR_NAME = re.compile(
     r"(?:language_model\.|model\.|transformer\.)*(?:(?:layers|h)\.(\d+)\.)?(.+)\.(weight|bias)"
 )
-NAMES = {
-    "token_embd": ("embed_tokens", "wte"),
-    "position_embd": ("wpe",),
-    "output_norm": ("norm", "final_layernorm", "ln_f"),
-    "output": ("lm_head",),
-    "attn_norm": ("input_layernorm", "ln_1"),
-    "attn_q": ("self_attn.q_proj",),
-    "attn_k": ("self_attn.k_proj",),
-    "attn_v": ("self_attn.v_proj",),
-    "attn_qkv": ("self_attn.qkv_proj", "attn.c_attn"),
-    "attn_q_norm": ("self_attn.q_norm",),
-    "attn_k_norm": ("self_attn.k_norm",),
-    "attn_output": ("self_attn.o_proj", "self_attn.dense", "attn.c_proj"),
-    "ffn_norm": ("post_attention_layernorm", "pre_feedforward_layernorm", "ln_2"),
-    "ffn_gate": ("mlp.gate_proj",),
-    "ffn_up": ("mlp.up_proj", "mlp.gate_up_proj", "mlp.fc1", "mlp.c_fc"),
-    "ffn_down": ("mlp.down_proj", "mlp.fc2", "mlp.c_proj"),
-    "post_ffw_norm": ("post_feedforward_layernorm",),
+USUAL_NAMES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
 }
-GGUF_NAMES = {theirs: ours for ours, spellings in NAMES.items() for theirs in spellings}
+"""The module names that most transformers models share, each with its GGUF name."""
 
 
-def open_folder(folder: Path) -> Checkpoint:
+def open_folder(folder: Path, model_types: ModelTypes) -> Checkpoint:
+    """The model in `folder`, whose `model_type` must be among `model_types`."""
     if not (folder / "config.json").exists():
         example = min(folder.glob("*.gguf"), default=None)
         hint = f": name one of its GGUF files, such as {example}" if example else ""
         raise ModelError(f"{folder} has no config.json{hint}")
-    config = translate_config(folder / "config.json")
-    transposer = _Transposer()
+    config = translate_config(folder / "config.json", model_types)
+    model_type = config.model_type
+    skipped = re.compile("|".join([ROPE_BUFFER, *model_type.skipped_tensors]))
+    names = {**USUAL_NAMES, **model_type.tensor_names}
     tensors = {name: Tensor.from_floats(name, values) for name, values in config.vectors.items()}
-    for stored in read_weights(folder, NOT_WEIGHTS).values():
-        name = _gguf_name(stored.name, config.architecture)
+    for stored in read_weights(folder, skipped).values():
+        name = _gguf_name(stored.name, names)
         if name in tensors:
             raise ModelError(f"{folder} holds two tensors for {name}; one is {stored.name}")
-        tensors[name] = _convert(replace(stored, name=name), config, transposer)
+        tensor = replace(stored, name=name)
+        tensors[name] = as_float32(tensor) if len(tensor.shape) == 1 else tensor
+    tensors |= model_type.convert(tensors, config.keys)
 
     embedding, output = tensors.get("token_embd.weight"), tensors.get("output.weight")
     if not output and not config.tied:
@@ -74,77 +76,13 @@ def _model_name(folder: Path) -> str:
     return folder.parent.parent.name.rpartition("--")[2] if in_hub_cache else folder.name
 
 
-def _gguf_name(name: str, architecture: str) -> str:
-    """A name that GGUF has no word for is kept, and reported as unused when the model is built."""
+def _gguf_name(name: str, names: Mapping[str, str]) -> str:
+    """An unknown name is kept as it is, and reported as unused when the model is built."""
     match = TENSOR_NAME.fullmatch(name)
-    if not match or match[2] not in GGUF_NAMES:
+    if not match or match[2] not in names:
         return name
-    layer, part, suffix = match.groups()
-    sandwiched = part == "post_attention_layernorm" and architecture in ("gemma2", "gemma3")
-    part = "post_attention_norm" if sandwiched else GGUF_NAMES[part]
-    return f"blk.{layer}.{part}.{suffix}" if layer else f"{part}.{suffix}"
-
-
-def _convert(tensor: Tensor, config: Translation, transposer: "_Transposer") -> Tensor:
-    architecture, name = config.architecture, tensor.name
-    if len(tensor.shape) == 1:
-        # Gemma's norms multiply by 1 + weight, and GGUF stores the sum.
-        shifted = architecture.startswith("gemma") and name.endswith("norm.weight")
-        tensor = _as_float32(tensor, 1 if shifted else 0)
-    if architecture == "llama" and re.search(r"\.attn_[qk]\.", name):
-        return _interleave_halves(tensor, config.keys["attention.key_length"])
-    if architecture == "gpt2" and name.startswith("blk.") and len(tensor.shape) == 2:
-        return transposer.transposed(tensor)
-    return tensor
-
-
-def _as_float32(tensor: Tensor, shift: int) -> Tensor:
-    def source(start: int, stop: int) -> Bytes:
-        values = tensor.floats(start, stop)
-        return (values + np.float32(shift) if shift else values).view(np.uint8)
-
-    return replace(tensor, type=F32, source=source)
-
-
-def _interleave_halves(tensor: Tensor, head_size: int) -> Tensor:
-    """transformers' Llama rotates a head's rows (i, half + i) together, and GGUF's (2i, 2i + 1)."""
-    if head_size % 2 or tensor.shape[0] % head_size or len(tensor.shape) > 2:
-        raise ModelError(
-            f"tensor {tensor.name} of shape {list(tensor.shape)} "
-            f"does not divide into rotary heads of size {head_size}"
-        )
-
-    def interleaved(data: Bytes, item_bytes: int) -> Bytes:
-        halves = data.reshape(-1, 2, head_size // 2, item_bytes)
-        return halves.swapaxes(1, 2).reshape(data.shape)
-
-    def source(start: int, stop: int) -> Bytes:
-        if len(tensor.shape) == 1:
-            return interleaved(tensor.read(start, stop), F32.block_bytes)
-        first, last = start - start % head_size, stop + -stop % head_size
-        return interleaved(tensor.read(first, last), tensor.row_bytes)[start - first : stop - first]
-
-    return replace(tensor, source=source)
-
-
-class _Transposer:
-    """GPT-2 stores its matrices as [columns, rows], so any row needs the whole matrix read.
-
-    Back ends read one matrix after another, a few rows at a time: the latest two are kept.
-    """
-
-    def __init__(self) -> None:
-        self._whole: Callable[[Tensor], Bytes] = lru_cache(2)(Tensor.read)
-        self._reading = threading.Lock()
-
-    def transposed(self, tensor: Tensor) -> Tensor:
-        def source(start: int, stop: int) -> Bytes:
-            with self._reading:
-                elements = self._whole(tensor).view(f"u{tensor.type.block_bytes}")
-            strip = elements[:, start:stop].copy()  # Compact, it transposes within the cache.
-            return strip.T.copy().view(np.uint8)
-
-        return replace(tensor, shape=tensor.shape[::-1], source=source)
+    layer, module, suffix = match.groups()
+    return f"blk.{layer}.{names[module]}.{suffix}" if layer else f"{names[module]}.{suffix}"
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:

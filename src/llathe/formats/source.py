@@ -1,4 +1,4 @@
-"""Turns what a user calls a model into a checkpoint."""
+"""Resolves a model's source, a local path or a hub repository, and opens it as a checkpoint."""
 
 import os
 import re
@@ -9,16 +9,19 @@ from llathe.formats.checkpoint import Checkpoint
 from llathe.formats.folder import open_folder
 from llathe.formats.gguf_reader import open_gguf
 from llathe.formats.hub import fetch
+from llathe.formats.model_type import ModelTypes
 
 REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?", re.ASCII)
 FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
-def open_checkpoint(source: str | os.PathLike[str], *, progress: bool = False) -> Checkpoint:
+def open_source(
+    source: str | os.PathLike[str], model_types: ModelTypes, *, progress: bool
+) -> Checkpoint:
     """Open a GGUF file or shard, a Hugging Face folder, `owner/repo` or `owner/repo:TYPE`.
 
-    What exists here comes first, and a path object never means the hub. With `progress`,
-    downloads draw a bar on standard error.
+    A local path takes precedence over the hub, and a path object never means the hub. A folder must
+    be of one of `model_types`. With `progress`, downloads draw a bar on standard error.
     """
     if not isinstance(source, str | os.PathLike) or not source:
         raise RequestError(f"a model is a path or owner/repo, not {source!r}")
@@ -29,6 +32,6 @@ def open_checkpoint(source: str | os.PathLike[str], *, progress: bool = False) -
             if not match or (not match[2] and match[1].lower().endswith(FILE_SUFFIXES)):
                 raise ModelError(f"there is no file or folder {path}")
             path = fetch(match[1], match[2], progress=progress)
-        return open_folder(path) if path.is_dir() else open_gguf(path)
+        return open_folder(path, model_types) if path.is_dir() else open_gguf(path)
     except OSError as error:
         raise ModelError(f"cannot open {error.filename or path}: {error.strerror}") from None

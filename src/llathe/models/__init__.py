@@ -1,41 +1,38 @@
-"""Model families. Each is one function that builds the graph of its forward pass."""
+"""Model families: each is one module here, with its names, its tensors and its forward pass."""
 
-from collections.abc import Callable
+import os
 from dataclasses import dataclass
+from importlib import import_module
+from pkgutil import iter_modules
 
 from llathe.errors import ModelError
 from llathe.formats.checkpoint import Checkpoint
 from llathe.formats.fields import Fields
-from llathe.graph import Graph, Node
-from llathe.models.gemma import gemma
-from llathe.models.gemma2 import gemma2
-from llathe.models.gemma3 import gemma3
-from llathe.models.gpt2 import gpt2
+from llathe.formats.source import open_source
+from llathe.graph import Graph
+from llathe.models.family import FAMILIES, MODEL_TYPES
 from llathe.models.layers import Transformer
-from llathe.models.llama import llama
-from llathe.models.phi2 import phi2
-from llathe.models.phi3 import phi3
-from llathe.models.qwen2 import qwen2
-from llathe.models.qwen3 import qwen3
-from llathe.models.starcoder2 import starcoder2
 
-__all__ = ["FAMILIES", "Architecture", "build"]
+__all__ = ["FAMILIES", "Architecture", "build", "open_checkpoint"]
 
-FAMILIES: dict[str, Callable[[Transformer], Node]] = {
-    family.__name__: family
-    for family in (llama, qwen2, qwen3, gemma, gemma2, gemma3, phi2, phi3, starcoder2, gpt2)
-}
-"""By GGUF's `general.architecture`."""
+# A family registers itself when its module is imported.
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """`context` is the most tokens a request. `notes` are choices that a user should know of."""
+    """A model's graph, its context length in tokens, and the notes to show its user."""
 
     graph: Graph
     context: int
     family: str
     notes: tuple[str, ...]
+
+
+def open_checkpoint(source: str | os.PathLike[str], *, progress: bool = False) -> Checkpoint:
+    """Open a GGUF file, a Hugging Face folder of any known family, or either from the hub."""
+    return open_source(source, MODEL_TYPES, progress=progress)
 
 
 def build(checkpoint: Checkpoint, context: int | None = None) -> Architecture:
@@ -46,7 +43,7 @@ def build(checkpoint: Checkpoint, context: int | None = None) -> Architecture:
     if family not in FAMILIES:
         raise ModelError(
             f"{checkpoint.path}: the family {family!r} is not supported; "
-            f"these are: {', '.join(FAMILIES)}"
+            f"these are: {', '.join(sorted(FAMILIES))}"
         )
     model = Transformer(checkpoint, family, context)
     graph = Graph.of(FAMILIES[family](model))

@@ -143,14 +143,14 @@ class Block:
         rotary: Rotary | None,
         *,
         window: int | None = None,
-        norm_heads: bool = False,
+        qk_norm: bool = False,
         scale: float | None = None,
         soft_cap: float = 0,
     ) -> Node:
         """Self-attention with its projections in and out."""
         model, size = self.model, self.model.head_size
         queries, keys, values = self._project(x)
-        if norm_heads:
+        if qk_norm:
             queries = model.rms_norm(queries, self._named("attn_q_norm"), size)
             keys = model.rms_norm(keys, self._named("attn_k_norm"), size)
         scale = model.settings.number("attention.scale", scale or size**-0.5)

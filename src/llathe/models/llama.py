@@ -1,10 +1,36 @@
 """Llama 2 and 3, and the models that share their layout: CodeLlama, Mistral, SmolLM2."""
 
+import re
+
+from llathe.formats.config import sliding_window_keys
+from llathe.formats.model_type import SILU, Keys, ModelType, Tensors
+from llathe.formats.transforms import interleave_halves
 from llathe.graph import Node
+from llathe.models.family import family
 from llathe.models.layers import Transformer
 from llathe.models.rotary import rotary
 
 
+def permute_qk(tensors: Tensors, keys: Keys) -> Tensors:
+    """transformers rotates the two halves of each head, and GGUF rotates adjacent pairs."""
+    return {
+        name: interleave_halves(tensor, keys["attention.key_length"])
+        for name, tensor in tensors.items()
+        if re.search(r"\.attn_[qk]\.", name)
+    }
+
+
+@family(
+    "llama",
+    ModelType("llama", SILU, defaults={"max_position_embeddings": 2048}, convert=permute_qk),
+    ModelType(
+        "mistral",
+        SILU,
+        defaults={"sliding_window": 4096},
+        extra_keys=sliding_window_keys,
+        convert=permute_qk,
+    ),
+)
 def llama(model: Transformer) -> Node:
     rotation = rotary(model, interleaved=True)
     x = model.embed()

@@ -1,10 +1,28 @@
-"""Phi-2: attention and the MLP run side by side, and only a part of each head is rotated."""
+"""Phi-2: attention and the MLP in parallel, and RoPE on only a part of each head."""
 
+from llathe.formats.model_type import TANH_GELU, ModelType
 from llathe.graph import Node
+from llathe.models.family import family
 from llathe.models.layers import Transformer
 from llathe.models.rotary import rotary
 
 
+@family(
+    "phi2",
+    ModelType(
+        "phi",
+        TANH_GELU,
+        defaults={"partial_rotary_factor": 0.5},
+        fixed_flags={"qk_layernorm": False},
+        layer_norm=True,
+        tensor_names={
+            "final_layernorm": "output_norm",
+            "self_attn.dense": "attn_output",
+            "mlp.fc1": "ffn_up",
+            "mlp.fc2": "ffn_down",
+        },
+    ),
+)
 def phi2(model: Transformer) -> Node:
     rotation = rotary(model)
     x = model.embed()

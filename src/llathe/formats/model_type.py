@@ -1,0 +1,52 @@
+"""The record that says how one transformers `model_type` translates to GGUF."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from llathe.formats.fields import Fields
+from llathe.formats.tensor import Tensor
+
+Keys = dict[str, Any]
+"""GGUF hyperparameters without the architecture's prefix, such as `block_count`."""
+Tensors = dict[str, Tensor]
+"""Tensors by their GGUF names."""
+
+# transformers' names for each activation that graphs have.
+SILU = ("silu", "swish")
+TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+
+
+@dataclass(frozen=True)
+class ModelType:
+    """How a Hugging Face folder of one `model_type` differs from a plain Llama-style folder."""
+
+    name: str
+    """The value of `model_type` in config.json."""
+    activations: tuple[str, ...]
+    """The values of `hidden_act` that mean the graph's activation. Any other is refused."""
+    _: KW_ONLY
+    section: str | None = None
+    """The object in config.json that holds the text model's settings, if not the top level."""
+    config_names: Mapping[str, str] = field(default_factory=dict)
+    """Config keys that are named differently, each with Llama's name for it."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """transformers' defaults, for the keys that published configs leave out."""
+    fixed_flags: Mapping[str, bool] = field(default_factory=dict)
+    """Config flags that change results, each with the only value that the graph supports."""
+    layer_norm: bool = False
+    """Whether the norms are LayerNorm rather than RMSNorm, which changes the epsilon's key."""
+    rope: bool = True
+    """Whether positions are rotary."""
+    extra_keys: Callable[[Fields], Keys] = field(default=lambda config: {})
+    """Reads the hyperparameters that not every family has."""
+    tensor_names: Mapping[str, str] = field(default_factory=dict)
+    """Modules that are named differently, without the layer's prefix, each with its GGUF name."""
+    skipped_tensors: tuple[str, ...] = ()
+    """Regular expressions that find stored tensors which are not the text model's weights."""
+    convert: Callable[[Tensors, Keys], Tensors] = field(default=lambda tensors, keys: {})
+    """Returns replacements for the tensors whose values or layout differ in GGUF."""
+
+
+ModelTypes = Mapping[str, Sequence[ModelType]]
+"""The model types that translate to each GGUF architecture."""

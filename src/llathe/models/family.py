@@ -1,0 +1,24 @@
+"""The registry of model families, which the `family` decorator fills."""
+
+from collections.abc import Callable
+
+from llathe.formats.model_type import ModelType
+from llathe.graph import Node
+from llathe.models.layers import Transformer
+
+Forward = Callable[[Transformer], Node]
+"""Builds a family's forward pass, and returns the node of its logits [rows, vocabulary]."""
+
+# Both are by GGUF's `general.architecture`.
+FAMILIES: dict[str, Forward] = {}
+MODEL_TYPES: dict[str, tuple[ModelType, ...]] = {}
+
+
+def family(architecture: str, *model_types: ModelType) -> Callable[[Forward], Forward]:
+    """Register a forward pass for a GGUF architecture, and for folders of these `model_types`."""
+
+    def register(forward: Forward) -> Forward:
+        FAMILIES[architecture], MODEL_TYPES[architecture] = forward, model_types
+        return forward
+
+    return register
