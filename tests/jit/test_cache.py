@@ -1,10 +1,14 @@
 """The object cache, seen from fresh processes, and the choice of a tier."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+import llathe
 
 PROGRAM = """
 import numpy as np
@@ -35,6 +39,23 @@ def test_a_warm_start_does_no_tracing_until_the_source_changes(run):
     assert run() == ["traced", "42"]
     assert run() == ["42"]
     assert run(source=PROGRAM.replace("42", "43")) == ["traced", "43"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "helper"),
+    [("own/kernels/answer", "own/sizes"), ("answer", "sizes"), ("answer", "llathe/formats/sizes")],
+    ids=["in its package", "beside its script", "in llathe"],
+)
+def test_a_change_outside_the_kernels_folder_is_noticed(run, tmp_path, kernel, helper):
+    shutil.copytree(Path(llathe.__file__).parent, tmp_path / "llathe")
+    (tmp_path / "own/kernels").mkdir(parents=True)
+    for package in ("own", "own/kernels"):
+        (tmp_path / package / "__init__.py").touch()
+    source = f"from {helper.replace('/', '.')} import ANSWER" + PROGRAM.replace("42", "ANSWER")
+    (tmp_path / f"{kernel}.py").write_text(source)
+    for answer in ("42", "430"):  # Python's own cache goes by size, within a second.
+        (tmp_path / f"{helper}.py").write_text(f"ANSWER = {answer}")
+        assert run(source=f"import {kernel.replace('/', '.')}") == ["traced", answer]
 
 
 def test_code_is_never_stored_under_a_later_source(run):

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from llathe.atomic import replacing
 from llathe.errors import ModelError
-from llathe.formats.atomic import replacing
 from llathe.formats.checkpoint import Checkpoint
 from llathe.formats.gguf_reader import ARRAY, BOOL, NUMBERS, STRING
 from llathe.formats.tensor import Bytes, Tensor

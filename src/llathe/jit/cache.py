@@ -1,13 +1,15 @@
-"""Object code on disk, one file a kernel. Any trouble here only means compiling again."""
+"""The on-disk kernel cache, one file an entry. A failure to read or write is a cache miss."""
 
 import hashlib
 import os
-import secrets
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from platformdirs import user_cache_path
+
+from llathe.atomic import replacing
+from llathe.errors import RequestError
 
 _CHECKSUM_BYTES = 32
 
@@ -19,7 +21,7 @@ def folder() -> Path:
 
 
 def read(name: str) -> bytes | None:
-    """LLVM trusts what it is given, so it gets nothing that fails its checksum."""
+    """An entry, or None if it is absent or corrupt. LLVM would load corrupt code unchecked."""
     with suppress(OSError):
         data = (folder() / name).read_bytes()
         code = data[_CHECKSUM_BYTES:]
@@ -29,22 +31,19 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, code: bytes) -> None:
-    """Through a rename, so that processes that race each see a whole file."""
-    partial = folder() / f"{name}.{secrets.token_hex(8)}.partial"
-    try:
+    """Store an entry atomically, so that concurrent processes never read half of one."""
+    with suppress(OSError, RequestError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial.write_bytes(_checksum(name, code) + code)
-        partial.replace(folder() / name)
-    except OSError:
-        with suppress(OSError):
-            partial.unlink()
+        with replacing(folder() / name) as file:
+            file.write(_checksum(name, code) + code)
 
 
 @cache
 def digest(source: Path) -> str:
-    """For an entry's name: a hash of the Python in a folder or a file, as it was first read."""
-    files = [source] if source.is_file() else sorted(source.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    """A hash of one file, or of every Python file under a folder, as this process first read it."""
+    # Hidden files are not modules, and Emacs's locks among them are dangling links.
+    files = [source] if source.is_file() else sorted(source.rglob("[!.]*.py"), key=str)
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _checksum(name: str, code: bytes) -> bytes:

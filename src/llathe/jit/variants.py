@@ -21,7 +21,9 @@ import hashlib
 import inspect
 import math
 import secrets
+import sys
 from collections.abc import Callable, Hashable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -170,13 +172,19 @@ def _load(variant: Variant) -> int:
     return _addresses[symbol]
 
 
-def _sources(function: Callable[..., None]) -> tuple[str, str] | None:
-    """Hashes of the code that a kernel may use: this package, and its own package or script.
+def _sources(function: Callable[..., None]) -> tuple[str, ...] | None:
+    """Hashes of the source that can shape a kernel: all of llathe, and the kernel's own program.
 
-    None if that code is in no file, as in the interpreter or an archive. Then nothing is cached.
+    None if that source is in no file, as in the interpreter or an archive. Then nothing is cached.
     """
-    language, own = Path(__file__), Path(inspect.getfile(function))
-    if not (language.is_file() and own.is_file()):
+    here, own = Path(__file__).absolute(), Path(inspect.getfile(function)).absolute()
+    if not (here.is_file() and own.is_file()):
         return None
-    in_package = own.with_name("__init__.py").exists()
-    return digest(language.parent), digest(own.parent if in_package else own)
+    return tuple(digest(source) for source in (here.parents[1], *_program_of(own)))
+
+
+def _program_of(file: Path) -> list[Path]:
+    """The top-level package that holds `file`, or else `file` and its imported neighbours."""
+    if packages := list(takewhile(lambda x: (x / "__init__.py").exists(), file.parents)):
+        return packages[-1:]
+    return [file, *sorted(x for x in file.parent.glob("*.py") if x.stem in sys.modules)]

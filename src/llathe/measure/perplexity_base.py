@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from llathe.atomic import replacing
 from llathe.errors import ModelError, RequestError
-from llathe.formats.atomic import replacing
 from llathe.formats.file import ModelFile
 from llathe.formats.tensor import Floats
 from llathe.measure.perplexity import FLOOR, LEAST_CONTEXT, Ids, scored_tokens

@@ -95,6 +95,5 @@ def _known_result(tier: Tier) -> str:
 def _entry(tier: Tier) -> str:
     """A home folder may be shared by unlike machines, so the processor is part of the name."""
     machine = compiler.host_triple(), compiler.host_processor(), sorted(compiler.host_features())
-    code = matmul.sources, object_cache.digest(Path(__file__).parent), compiler.VERSION
-    key = repr((tier, machine, code))
+    key = repr((tier, machine, matmul.sources, compiler.VERSION))
     return f"self_test_{hashlib.sha256(key.encode()).hexdigest()[:24]}"

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic file writes: a temporary file in the same folder, and then a rename."""
 
 import os
 import secrets
@@ -12,8 +12,9 @@ from llathe.errors import RequestError
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes `path`'s place if the block ends well, and is removed otherwise."""
+    """Open a temporary file that replaces `path` on success, and is deleted on any error."""
     target = Path(os.path.realpath(path))
+    # Not tempfile, whose files keep mode 0600 whatever the umask.
     partial = target.parent / f"{target.name[:48]}.{secrets.token_hex(4)}.partial"
     try:
         if target.exists() and not target.is_file():
