@@ -7,12 +7,12 @@ so results hardly depend on the batch, but the same-bits promise is not made her
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
 from llathe.backends.program import InterruptedStepError, Program, Settings
-from llathe.formats.tensor import Floats, Tensor
+from llathe.formats.tensor import LARGEST_HALF, Floats, Tensor
 from llathe.graph import (
     Activation,
     Add,
@@ -31,7 +31,6 @@ from llathe.graph import (
 from llathe.graph.batch import Integers
 
 PAGE_SIZE = 16
-LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 class ReferenceBackend:
@@ -131,11 +130,16 @@ def normalize(node: Norm, x: Floats) -> Floats:
 
 
 def activate(activation: Activation | None, x: Floats) -> Floats:
-    y = x
-    if activation == "silu":
-        y = x / (1 + np.exp(-x))
-    if activation == "gelu":
-        y = x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+    y: Floats
+    match activation:
+        case None:
+            y = x
+        case "silu":
+            y = x / (1 + np.exp(-x))
+        case "gelu":
+            y = x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+        case _:
+            assert_never(activation)
     return y
 
 

@@ -1,4 +1,8 @@
-"""Reads GGUF files, whole or split. Only the header is read when a file is opened."""
+"""Reads GGUF files, whole or split. Only the header is read when a file is opened.
+
+The gguf package's reader makes NumPy views for every string. On SmolLM2's header it takes 5 s,
+where this one takes 0.05 s.
+"""
 
 import re
 from pathlib import Path

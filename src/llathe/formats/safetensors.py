@@ -1,4 +1,7 @@
-"""Reads safetensors files, and the index that ties a sharded checkpoint together."""
+"""Reads safetensors files, and the index that ties a sharded checkpoint together.
+
+The safetensors package maps the file, which `file.py` avoids, and cannot give BF16 to NumPy.
+"""
 
 import re
 from pathlib import Path

@@ -12,6 +12,9 @@ from llathe.errors import ModelError
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
+LARGEST_HALF, LARGEST_BFLOAT = 65504.0, (2 - 2**-7) * 2.0**127
+"""The largest finite F16 and BF16."""
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -30,6 +33,8 @@ class TensorType:
         return columns // self.block_size * self.block_bytes
 
 
+# The gguf package has these numbers too, but importing it would add 75 ms to every start. So this
+# table, GGUF's value types, its token types and its file types are copies that a test checks.
 F32 = TensorType("F32", 0, 1, 4)
 F16 = TensorType("F16", 1, 1, 2)
 BF16 = TensorType("BF16", 30, 1, 2)

@@ -5,7 +5,7 @@ A node checks its shapes when it is made, so a back end can trust any graph that
 
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,11 @@ Activation = Literal["silu", "gelu"]
 def _require(condition: bool, message: str) -> None:
     if not condition:
         raise ModelError(message)
+
+
+def _check_activation(activation: str) -> None:
+    known = get_args(Activation)
+    _require(activation in known, f"activation must be {' or '.join(known)}, not {activation!r}")
 
 
 def _check_matrix(weight: Tensor, x: "Node") -> None:
@@ -55,6 +60,7 @@ class Embed(Node):
 
     def __post_init__(self) -> None:
         _require(len(self.table.shape) == 2, f"tensor {self.table.name} is not a matrix")
+        _require(self.index in ("token", "position"), f"cannot embed by {self.index!r}")
 
     @cached_property
     def width(self) -> int:
@@ -94,6 +100,8 @@ class Linear(Node):
 
     def __post_init__(self) -> None:
         _check_matrix(self.weight, self.x)
+        if self.activation is not None:
+            _check_activation(self.activation)
         _require(
             self.bias is None or self.bias.shape == (self.width,),
             f"the bias of {self.weight.name} does not have {self.width} values",
@@ -115,6 +123,7 @@ class GatedLinear(Node):
 
     def __post_init__(self) -> None:
         _check_matrix(self.gate, self.x)
+        _check_activation(self.activation)
         _require(
             self.gate.shape == self.up.shape,
             f"tensors {self.gate.name} and {self.up.name} differ in shape",

@@ -1,4 +1,8 @@
-"""Byte-pair encoding of plain text, in its byte-level and its SentencePiece form."""
+"""Byte-pair encoding of plain text, in its byte-level and its SentencePiece form.
+
+The tokenizers package would slow every start: importing it and building SmolLM2's tokenizer takes
+120 ms, against 40 ms here. Nor does it merge by scores, as GGUF's SentencePiece vocabularies do.
+"""
 
 import heapq
 import re

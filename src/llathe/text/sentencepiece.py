@@ -1,4 +1,7 @@
-"""SentencePiece's `tokenizer.model`, a protocol buffer of which only a few fields matter."""
+"""Reads SentencePiece's `tokenizer.model`, a protocol buffer.
+
+Only a few fields matter, which is too little to depend on protobuf or sentencepiece for.
+"""
 
 import struct
 from collections.abc import Iterator

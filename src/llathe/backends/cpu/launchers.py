@@ -13,6 +13,7 @@ from llathe.backends.cpu.kernels.rows import Normalization, prepare
 from llathe.backends.cpu.stages import UNLIMITED, Cost, Launch, Launcher, Rows
 from llathe.backends.cpu.step import Step
 from llathe.backends.cpu.weights import Packing
+from llathe.graph import Activation
 from llathe.jit import Kernel, Tier, Variant
 
 
@@ -70,7 +71,7 @@ class Multiply(Launcher):
     plan: MatmulPlan
     rows: Rows
     pairs: int
-    activation: str | None = None
+    activation: Activation | None = None
     gated: bool = False
 
     kernel = matmul.matmul

@@ -8,11 +8,8 @@ from llathe.errors import ModelError, RequestError
 from llathe.formats.checkpoint import Checkpoint
 from llathe.formats.quantize.encoders import encode, item_size
 from llathe.formats.quantize.mixes import find_mix
-from llathe.formats.quantize.search import LARGEST_HALF
-from llathe.formats.tensor import BF16, F32, Bytes, Tensor, TensorType
+from llathe.formats.tensor import BF16, F32, LARGEST_BFLOAT, LARGEST_HALF, Bytes, Tensor, TensorType
 from llathe.jit import plain_tier
-
-LARGEST_BFLOAT = (2 - 2**-7) * 2.0**127
 
 
 def quantize_checkpoint(checkpoint: Checkpoint, name: str) -> Checkpoint:

@@ -10,6 +10,7 @@ A lane is a sub-block: all of them search at once, and nothing is summed across 
 from dataclasses import dataclass
 from functools import reduce
 
+from llathe.formats.tensor import LARGEST_HALF
 from llathe.jit import (
     Pointer,
     Value,
@@ -30,7 +31,6 @@ from llathe.jit import (
 )
 
 SUPER_BLOCK = 256
-LARGEST_HALF = 65504.0
 
 
 @dataclass(frozen=True)

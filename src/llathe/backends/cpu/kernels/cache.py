@@ -8,6 +8,7 @@ vector, with nothing to add across lanes, and a head's page is read from its sta
 import math
 from dataclasses import dataclass
 
+from llathe.formats.tensor import LARGEST_BFLOAT, LARGEST_HALF
 from llathe.jit import (
     CACHE_LINE,
     Index,
@@ -34,8 +35,6 @@ PAGE_SIZE = 128
 """Positions in a page, which is also the segment of the softmax: long enough to amortize merging
 segments, and short enough that one head at 8,192 positions is work for 64 threads."""
 STRIP = 32
-LARGEST_HALF, LARGEST_BFLOAT = 65504.0, (2 - 2**-7) * 2.0**127
-"""An infinity in the cache would make NaN even of the queries that give it no weight."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +98,7 @@ class HeadPage:
         return scales[column // STRIP, side, slot]
 
     def _encode(self, x: Value, scale_place: Pointer) -> Value:
+        """Values saturate, since a cached infinity would give NaN even at a weight of zero."""
         if self.kv == "f16":
             return _saturated_half(x)
         if self.kv == "bf16":

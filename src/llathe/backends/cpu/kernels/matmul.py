@@ -15,6 +15,7 @@ from llathe.backends.cpu.kernels.layouts import GROUPS, panel_rows
 from llathe.backends.cpu.kernels.operands import Operands
 from llathe.backends.cpu.kernels.rows import activate
 from llathe.backends.cpu.kernels.turns import Turn, turn_taker
+from llathe.graph import Activation
 from llathe.jit import (
     Index,
     Pointer,
@@ -73,7 +74,7 @@ def matmul(
     arithmetic: Arithmetic,
     blocks: int,
     tokens: int | None,
-    activation: str | None,
+    activation: Activation | None,
     gated: bool,
 ) -> None:
     """`tokens` is `rows` if those fit one tile, else None. `bias` and `residual` may be null."""

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import assert_never
 
 from llathe.backends.cpu.kernels.activations import Activations
+from llathe.graph import Activation
 from llathe.jit import (
     Pointer,
     Value,
@@ -34,13 +36,17 @@ def stride_of(width: int) -> int:
     return math.ceil(width / ROW_UNIT) * ROW_UNIT
 
 
-def activate(activation: str | None, x: Value) -> Value:
-    if activation == "silu":
-        return x * sigmoid(x)
-    if activation == "gelu":
-        # (1 + tanh(y)) / 2 is sigmoid(2 y).
-        return x * sigmoid(2 * math.sqrt(2 / math.pi) * x * multiply_add(x * x, 0.044715, 1))
-    return x
+def activate(activation: Activation | None, x: Value) -> Value:
+    match activation:
+        case None:
+            return x
+        case "silu":
+            return x * sigmoid(x)
+        case "gelu":
+            # (1 + tanh(y)) / 2 is sigmoid(2 y).
+            return x * sigmoid(2 * math.sqrt(2 / math.pi) * x * multiply_add(x * x, 0.044715, 1))
+        case _:
+            assert_never(activation)
 
 
 @dataclass(frozen=True)
