@@ -12,8 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from llathe.backends.cpu.kernels import limits
-from llathe.backends.cpu.kernels.arithmetic.floats import UNROLL, Floats
+from llathe.backends.cpu.kernels import roofline
+from llathe.backends.cpu.kernels.arithmetic.floats import UNROLL, Fma
 from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.jit import find_tier
 
@@ -31,14 +31,14 @@ CORES = {
     "neon-i8mm": "neoverse-v2",
 }
 MULTIPLIES = {
-    "Floats": ("vfmadd|fmla", 1),
-    "BfloatPairs": ("vdpbf16ps", 2),
-    "BytePairs": ("vpmaddubsw", 4),
-    "ShortPairs": ("vpmaddwd", 2),
-    "Quads": ("vpdpbusd", 4),
-    "ByteProducts": (r"sm(ul|la)l2?\s+v\d+\.8h", 2),
-    "SignedQuads": ("sdot", 4),
-    "Octets": ("smmla", 8),
+    "Fma": ("vfmadd|fmla", 1),
+    "Vdpbf16ps": ("vdpbf16ps", 2),
+    "Vpmaddubsw": ("vpmaddubsw", 4),
+    "Vpmaddwd": ("vpmaddwd", 2),
+    "Vnni": ("vpdpbusd", 4),
+    "Smlal": (r"sm(ul|la)l2?\s+v\d+\.8h", 2),
+    "Sdot": ("sdot", 4),
+    "Smmla": ("smmla", 8),
 }
 """Each arithmetic's instruction, and its products for each 32-bit lane."""
 
@@ -55,8 +55,8 @@ class Core:
         return int(re.search(r"Total Cycles:\s+(\d+)", report)[1]) / 30
 
     def peak(self, operands):
-        code = limits.multiply.specialize(self.tier, operands=operands).assembly(self.triple)
-        products = limits.chains(self.tier) * limits.multipliers(self.tier)[operands].products
+        code = roofline.multiply.specialize(self.tier, operands=operands).assembly(self.triple)
+        products = roofline.chains(self.tier) * roofline.multipliers(self.tier)[operands].products
         return products * self.tier.lanes / self.cycles(loops(code)[0].lines)
 
     def report(self, title, lines, products, operands):
@@ -77,7 +77,7 @@ class Core:
         if tokens == 1:
             lines, work = max(inner, key=lambda x: len(x.lines)).lines, 2 * rows * size
         else:
-            turns = size // (UNROLL * products) if isinstance(arithmetic, Floats) else 1
+            turns = size // (UNROLL * products) if isinstance(arithmetic, Fma) else 1
             turns *= getattr(arithmetic.layout, "parts", 1)
             work = arithmetic.widest_tile(self.tier) * rows * size
             wanted = work // turns // (products * self.tier.lanes)
@@ -90,7 +90,7 @@ class Core:
         self.report(title, lines, work, arithmetic.activations.name)
 
     def attention(self):
-        mnemonic = f"({MULTIPLIES['Floats'][0]})"
+        mnemonic = f"({MULTIPLIES['Fma'][0]})"
         code = attention_kernel(self.tier).assembly(self.triple)
         converting = inner_loops(code, "(vcvtph2ps|fcvtl)")
         loop = max(converting, key=lambda loop: loop.count(mnemonic))

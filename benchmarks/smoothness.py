@@ -12,7 +12,7 @@ import sys
 from contextlib import ExitStack
 from statistics import fmean, median
 
-from llathe.backends.cpu.limits import measure_limits
+from llathe.backends.cpu.roofline import measure_limits
 from llathe.measure.rig import Rig, Setup
 
 SIZES = [*range(1, 17), *range(30, 36), *range(63, 67), *range(127, 131), *range(255, 259)]

@@ -12,7 +12,7 @@ from support.assembly import (
 )
 from support.graphs import random_tensor, transformer
 
-from llathe.backends.cpu.kernels import attention, limits, rows, worker
+from llathe.backends.cpu.kernels import attention, roofline, rows, worker
 from llathe.backends.cpu.kernels.blockwise import blockwise
 from llathe.backends.cpu.kernels.packing import embed, pack
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
@@ -112,16 +112,16 @@ def every_operator():
 @pytest.mark.parametrize(("tier", "system", "_"), cases(["others"]))
 def test_the_other_kernels(tier, system, _):
     tier = find_tier(tier)
-    found = [*model_kernels(tier, every_operator()), worker.dismiss.specialize(tier)]
-    found += [limits.read.specialize(tier)]
-    found += [limits.multiply.specialize(tier, operands=x) for x in limits.multipliers(tier)]
+    found = [*model_kernels(tier, every_operator()), worker.shut_down.specialize(tier)]
+    found += [roofline.read.specialize(tier)]
+    found += [roofline.multiply.specialize(tier, operands=x) for x in roofline.multipliers(tier)]
     if tier.has(add_byte_tiles):
-        found += [limits.multiply_tiles.specialize(tier, operands=x) for x in ("int8", "bf16")]
+        found += [roofline.multiply_tiles.specialize(tier, operands=x) for x in ("int8", "bf16")]
     for variant in found:
         check(variant, system)
-    modules = (attention, limits, rows, worker)
+    modules = (attention, roofline, rows, worker)
     defined = {x for module in modules for x in vars(module).values() if isinstance(x, Kernel)}
-    assert defined - {variant.kernel for variant in found} <= {limits.multiply_tiles}
+    assert defined - {variant.kernel for variant in found} <= {roofline.multiply_tiles}
 
 
 @pytest.mark.parametrize(("tier", "system", "compute"), cases(["int8", "f32"]))

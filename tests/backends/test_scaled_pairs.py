@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.graphs import EVERY_TIER, evaluate, random_tensor, table
 
-from llathe.backends.cpu.kernels.arithmetic import ScaledPairs, ShortPairs, choose_arithmetic
+from llathe.backends.cpu.kernels.arithmetic import ScaledVpmaddubsw, Vpmaddwd, choose_arithmetic
 from llathe.backends.cpu.kernels.blockwise import blockwise
 from llathe.backends.cpu.kernels.rows import prepare
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
@@ -27,12 +27,12 @@ def test_only_those_who_ask_get_it():
     kinds = [
         type(choose_arithmetic(find_tier("avx2"), LAYOUTS["Q8_0"], x)) for x in ("auto", "int8")
     ]
-    assert kinds == [ShortPairs, ScaledPairs]
+    assert kinds == [Vpmaddwd, ScaledVpmaddubsw]
 
 
 @pytest.mark.parametrize("size", [16, 32, 256])
 def test_no_sum_can_overflow_and_values_are_nearer_than_in_plain_bytes(size):
-    x, form = inputs(200), ScaledPairs(blockwise(8, size, 0)).activations
+    x, form = inputs(200), ScaledVpmaddubsw(blockwise(8, size, 0)).activations
     blocks, x = np.empty((200 * 512 // size, form.bytes), np.uint8), x.reshape(-1, size)
     variant = prepare.specialize(
         find_tier(AVX2), width=512, norm=None, activations=form, slice_blocks=512 // size

@@ -6,7 +6,7 @@ import numpy as np
 from llathe.formats import gguf_reader
 from llathe.formats.quantize import MIXES
 from llathe.formats.tensor import TYPES
-from llathe.text.vocabulary import Kind
+from llathe.text.vocabulary import TokenType
 
 
 def test_tensor_types():
@@ -26,7 +26,7 @@ def test_value_types():
 
 
 def test_token_types():
-    assert {x.name: x.value for x in Kind} == {x.name: x.value for x in gguf.TokenType}
+    assert {x.name: x.value for x in TokenType} == {x.name: x.value for x in gguf.TokenType}
 
 
 def test_file_types():

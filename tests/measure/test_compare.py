@@ -14,7 +14,7 @@ from support.tiny import write_tiny_gguf
 
 from llathe.cli.main import main
 from llathe.measure import plot
-from llathe.measure.compare import Comparison, take_turns
+from llathe.measure.compare import Comparison, interleave_runs
 from llathe.measure.describe import build
 
 posix = pytest.mark.skipif(os.name != "posix", reason="runs a script by its first line")
@@ -62,7 +62,7 @@ def test_sides_take_turns_and_each_round_is_a_ratio():
     # The machine slows from round to round, and B is twice as fast in two of three.
     order, speeds = [], {"a": iter([100, 50, 10]), "b": iter([200, 150, 20])}
     a, b = (lambda test, side=side: order.append(side) or next(speeds[side]) for side in "ab")
-    record = take_turns(a, b, {}, 3).record
+    record = interleave_runs(a, b, {}, 3).record
     assert "".join(order) == "abbaab"
     assert [record[f"speedup{end}"] for end in ("", "_low", "_high")] == [2, 2, 3]
     assert (record["ts_a"], record["ts_b"]) == (50, 150)

@@ -7,8 +7,8 @@ import pytest
 from support.assembly import loops
 from support.graphs import EVERY_TIER
 
-from llathe.backends.cpu import limits
-from llathe.backends.cpu.kernels import limits as kernels
+from llathe.backends.cpu import roofline
+from llathe.backends.cpu.kernels import roofline as kernels
 from llathe.jit import find_tier
 
 tiers = pytest.mark.parametrize(
@@ -94,12 +94,12 @@ def test_every_round_of_tiles_is_computed():
 
 def test_a_limit_is_the_work_of_all_threads_over_the_best_time(monkeypatch):
     clock = itertools.cycle([0, 0.15, 0, 0.1])
-    monkeypatch.setattr(limits, "time", type("time", (), {"perf_counter": clock.__next__}))
-    monkeypatch.setattr(limits, "LEAST_READ_BYTES", 2**20)
-    monkeypatch.setattr(limits, "READ_BYTES_PER_THREAD", 2**21)
-    monkeypatch.setattr(limits, "MULTIPLY_ITEMS_PER_THREAD", 3)
+    monkeypatch.setattr(roofline, "time", type("time", (), {"perf_counter": clock.__next__}))
+    monkeypatch.setattr(roofline, "LEAST_READ_BYTES", 2**20)
+    monkeypatch.setattr(roofline, "READ_BYTES_PER_THREAD", 2**21)
+    monkeypatch.setattr(roofline, "MULTIPLY_ITEMS_PER_THREAD", 3)
     tier = find_tier("generic")
-    measured = limits.measure_limits(tier, 2)
+    measured = roofline.measure_limits(tier, 2)
     floats = 2 * 3 * kernels.ROUNDS * kernels.chains(tier) * tier.lanes / 0.1
     assert measured.bytes == pytest.approx(2**22 / 0.1)
     assert measured.multiply_adds == pytest.approx(

@@ -15,7 +15,7 @@ from llathe.errors import ModelError
 from llathe.formats.checkpoint import Checkpoint
 from llathe.models import open_checkpoint
 from llathe.text import load_tokenizer, vocabulary_metadata
-from llathe.text.splitters import SPLITTERS
+from llathe.text.pre_tokenizers import PRE_TOKENIZERS
 
 pytestmark = pytest.mark.oracle
 
@@ -143,7 +143,7 @@ PIPELINES = {
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_byte_level_pipelines_against_transformers(tmp_path, unsplit, name):
-    model = unsplit["model"] | {"ignore_merges": SPLITTERS[name].whole_words}
+    model = unsplit["model"] | {"ignore_merges": PRE_TOKENIZERS[name].ignore_merges}
     normalizer = {"type": "NFC"} if name == "qwen2" else None
     steps = {"model": model, "normalizer": normalizer, "pre_tokenizer": PIPELINES[name]}
     write_folder(tmp_path, unsplit | steps)

@@ -13,7 +13,7 @@ from llathe.errors import ModelError, RequestError
 from llathe.models import open_checkpoint
 from llathe.text import load_tokenizer
 from llathe.text.bpe import merge
-from llathe.text.splitters import SPLITTERS, splitter_name
+from llathe.text.pre_tokenizers import PRE_TOKENIZERS, gguf_name
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
@@ -57,8 +57,8 @@ def test_an_override_beats_the_file_and_must_be_known():
 
 
 def test_each_splitter_is_told_from_the_others_by_its_behaviour():
-    for splitter in SPLITTERS.values():
-        assert SPLITTERS[splitter_name(splitter)] == splitter
+    for splitter in PRE_TOKENIZERS.values():
+        assert PRE_TOKENIZERS[gguf_name(splitter)] == splitter
 
 
 def test_only_some_splitters_take_a_whole_word_that_no_merge_reaches():
@@ -81,7 +81,7 @@ def test_merge_follows_its_definition(word, ranks):
 
 
 @seeded
-@given(st.text() | st.sampled_from(AWKWARD), st.sampled_from(sorted(SPLITTERS)), st.booleans())
+@given(st.text() | st.sampled_from(AWKWARD), st.sampled_from(sorted(PRE_TOKENIZERS)), st.booleans())
 def test_encoding_loses_nothing(text, splitter, special):
     text = f"{text}<s><|im_end|>{text}".replace("▁", "")
     for tokenizer in byte_level(pre=splitter), sentencepiece():

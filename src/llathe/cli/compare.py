@@ -15,7 +15,7 @@ from llathe.cli import bench, options
 from llathe.cli.options import number_list
 from llathe.cli.text_file import read_text_file
 from llathe.errors import RequestError
-from llathe.measure.compare import Comparison, Test, columns, take_turns
+from llathe.measure.compare import Comparison, Test, columns, interleave_runs
 from llathe.measure.contenders import Contender, find_command, is_result_file
 from llathe.measure.plot import Plot
 from llathe.measure.results import match_results, parse_results
@@ -83,7 +83,7 @@ def command(
             Contender(name, [*find_command(name, stack), "-r", str(repetitions), *_split(flags)])
             for name, flags in ((a, flags_a), (b, flags_b))
         )
-        results = (take_turns(first.measure, second.measure, test, rounds) for test in tests)
+        results = (interleave_runs(first.measure, second.measure, test, rounds) for test in tests)
         names = [
             f"{name} {flags}".strip()
             for name, flags in zip(_names(a, b), (flags_a, flags_b), strict=True)

@@ -10,7 +10,7 @@ from llathe.formats.tensor import Tensor
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`path` is the GGUF file (its first shard) or the Hugging Face folder.
+    """An open model. `path` is the GGUF file (its first shard) or the Hugging Face folder.
 
     A value's Python type in `metadata` gives its type in a GGUF file: `int` is UINT32, `float` is
     FLOAT32, and `bool`, `str` and `list[str]` are themselves. Numbers of any other width are NumPy

@@ -17,7 +17,7 @@ MOST_JSON_BYTES = 100_000_000
 
 @dataclass(frozen=True)
 class Fields:
-    """The entries of `values` whose keys start with `prefix`. `where` names them in messages.
+    """Validating getters for the entries of `values` under `prefix`. `where` names them in errors.
 
     A null counts as absent, and an absent key without a default is an error.
     """
@@ -39,7 +39,7 @@ class Fields:
     @classmethod
     def read(cls, path: Path) -> "Fields":
         file = ModelFile(path)
-        file.refuse_impostors()
+        file.refuse_wrong_format()
         if file.size > MOST_JSON_BYTES:
             raise ModelError(f"{path} is too large to be JSON: it has {file.size:,} bytes")
         return cls.parse(file.read(0, file.size).tobytes(), str(path))
@@ -54,6 +54,7 @@ class Fields:
         return value.item() if isinstance(value, np.generic) else value
 
     def refuse(self, key: str, expected: str) -> NoReturn:
+        """Raise a ModelError that gives the key, what was `expected`, and what was found."""
         found = reprlib.repr(self.values.get(self.prefix + key))
         raise ModelError(f"{self.where}: {self.prefix}{key} must be {expected}, not {found}")
 

@@ -1,4 +1,4 @@
-"""Positional reads from a model's file.
+"""Positional reads (pread) from a model's file.
 
 Nothing is mapped: mapped pages would count against the process while a back end packs its own
 copy, and a mapped file that shrinks kills the process instead of raising an error.
@@ -16,7 +16,7 @@ import numpy as np
 from llathe.errors import ModelError
 from llathe.formats.tensor import Bytes, Tensor, TensorType
 
-IMPOSTORS = {
+WRONG_FORMATS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the file itself: run `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html)": (
         "a web page, not a model: download it from the /resolve/ address, not the /blob/ one"
@@ -24,11 +24,11 @@ IMPOSTORS = {
     rb"lmgg|fmgg|tjgg": "in the old GGML format: download a GGUF version of the model",
     rb"PK\x03\x04": "a zip archive or a PyTorch pickle: use GGUF or safetensors files",
 }
-"""How the files begin that people take for models, and what to tell them."""
+"""The first bytes of files that are often mistaken for models, each with its error message."""
 
 
 class ModelFile:
-    """Stays open for as long as it, or a tensor in it, is referenced. Safe from many threads."""
+    """An open file, safe from many threads. It closes when it and its tensors are unreferenced."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -46,15 +46,17 @@ class ModelFile:
         """The first `count` bytes, or as many as there are."""
         return self.read(0, min(count, self.size)).tobytes()
 
-    def refuse_impostors(self) -> None:
+    def refuse_wrong_format(self) -> None:
+        """Refuse an empty file, or one of `WRONG_FORMATS`, with advice."""
         if not self.size:
             raise ModelError(f"{self.path} is empty")
         head = self.head(256)
-        for pattern, explanation in IMPOSTORS.items():
+        for pattern, explanation in WRONG_FORMATS.items():
             if re.match(pattern, head):
                 raise ModelError(f"{self.path} is {explanation}")
 
     def require(self, end: int, what: str) -> None:
+        """Refuse the file as truncated unless it has the `end` bytes that `what` needs."""
         if end > self.size:
             raise ModelError(
                 f"{self.path} is cut short or damaged: {what} needs {end:,} bytes, "

@@ -107,7 +107,7 @@ def _read_file(path: Path) -> Checkpoint:
 
 
 def _check_signature(file: ModelFile) -> None:
-    file.refuse_impostors()
+    file.refuse_wrong_format()
     head = file.head(9)
     if not head.startswith(b"GGUF"):
         if head.startswith(b"{") or head[8:] == b"{":
@@ -139,7 +139,7 @@ def _tensor_type(path: Path, name: str, id: int) -> TensorType:
 
 
 class _Header:
-    """A cursor in the header, whose length is only known once it has been read."""
+    """A buffered reader of the header, whose length is only known once it has been read."""
 
     def __init__(self, file: ModelFile, position: int) -> None:
         self.position = position
@@ -153,7 +153,7 @@ class _Header:
         return int.from_bytes(self._take(size), "little")
 
     def count(self, item_bytes: int) -> int:
-        """The number of items that follow, if that many of at least `item_bytes` can."""
+        """Read a list's length, and check that the file can hold that many of `item_bytes` each."""
         count = self.integer(8)
         self._check(self.position + count * item_bytes)
         if count > MOST_ITEMS:
@@ -190,7 +190,7 @@ class _Header:
         return strings
 
     def _plain_strings(self, most: int) -> list[str]:
-        """The strings that come next, as long as they have 1 to 255 bytes and no zero byte.
+        """Read at once, with NumPy, the next strings that have 1 to 255 bytes and no zero byte.
 
         A vocabulary and its merges are 400,000 strings, and a loop over them takes 0.2 s. But a
         plain string's length is the only byte that comes just before a zero, so all the lengths

@@ -33,7 +33,7 @@ def write_gguf(
     threads: int = 1,
     advance: Callable[[Tensor, int], None] = lambda tensor, rows: None,
 ) -> None:
-    """`threads` read ahead of the writing. `advance` hears of each run of rows that is written."""
+    """Write atomically, with `threads` reading ahead. `advance(tensor, rows)` reports progress."""
     header = _header(checkpoint)
     chunks = _read_ahead(checkpoint.tensors.values(), threads)
     with replacing(path) as file, closing(chunks):
@@ -46,7 +46,7 @@ def write_gguf(
 
 
 def _read_ahead(tensors: Iterable[Tensor], threads: int) -> Generator[Chunk, None, None]:
-    """All rows in order, with the tensor that they are from and the row that follows them."""
+    """Every tensor's rows in order, as chunks of (tensor, end row, bytes) read on `threads`."""
 
     def read(tensor: Tensor, start: int, stop: int) -> Chunk:
         return tensor, stop, tensor.read(start, stop)
@@ -83,7 +83,7 @@ def _header(checkpoint: Checkpoint) -> bytes:
 
 
 def _value(value: Any) -> bytes:
-    """A value after its kind, which its Python type gives as `Checkpoint` describes."""
+    """Encode a metadata value and its GGUF type, which follows from its Python type."""
     if isinstance(value, str):
         return struct.pack("<I", STRING) + _string(value)
     if isinstance(value, list):

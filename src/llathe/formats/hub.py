@@ -56,7 +56,7 @@ def fetch(repository: str, type: str | None, *, progress: bool) -> Path:
 
 
 class _Cache:
-    """The hub client's documented layout: refs/main names a folder under snapshots/."""
+    """A repository's folder in the hub's cache, where refs/main names one of snapshots/."""
 
     def __init__(self, repository: str) -> None:
         from huggingface_hub import constants
@@ -77,7 +77,7 @@ class _Cache:
         return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
 
     def find(self, names: list[str], type: str | None) -> Path:
-        """Raises OSError unless every file that the model needs is there."""
+        """The cached model's path. Raises OSError unless every file that it needs is there."""
         paths = [self.snapshot / name for name in _choose(self._repository, names, type)]
         for path in paths:
             path.stat()

@@ -1,4 +1,4 @@
-"""Translates the rotary settings of a config.json, in transformers 4's layout or 5's."""
+"""Translates the RoPE settings of a config.json, in transformers 4's layout or 5's."""
 
 import math
 from typing import Any
@@ -51,7 +51,7 @@ def translate_rope(config: Fields, head_size: int) -> tuple[dict[str, Any], dict
 
 
 def _parameters(config: Fields) -> tuple[Fields, Fields]:
-    """Those of the layers that see everything, and of any that differ for their window."""
+    """The RoPE parameters of the full-attention layers, and of the sliding-window ones."""
     older, newer = config.section("rope_scaling"), config.section("rope_parameters")
     local = Fields({"rope_theta": config.values.get("rope_local_base_freq")}, config.where)
     if "full_attention" in newer or "sliding_attention" in newer:
@@ -79,7 +79,7 @@ def _yarn(rope: Fields, factor: float) -> dict[str, Any]:
 
 
 def _llama3_factors(rope: Fields, turns: NDArray[np.float64]) -> Floats:
-    """Pairs that made few `turns` over the original context are slowed; fast ones are kept."""
+    """Llama 3's frequency divisors, from each pair's full `turns` over the original context."""
     few, many = rope.number("low_freq_factor", 1), rope.number("high_freq_factor", 4)
     kept = np.interp(turns, [few, many], [0, 1])
     return np.asarray(1 / (kept + (1 - kept) / rope.number("factor")), np.float32)

@@ -16,7 +16,7 @@ FLOAT_TYPES = {type.name: type for type in (F32, F16, BF16)}
 
 
 def read_weights(folder: Path, skip: re.Pattern[str]) -> dict[str, Tensor]:
-    """The folder's tensors under their own names, but for those that `skip` finds."""
+    """The folder's tensors under their stored names, except those that `skip` matches."""
     if (folder / WHOLE).exists():
         return _read_file(folder / WHOLE, skip)
     if not (folder / INDEX).exists():
@@ -40,7 +40,7 @@ def read_weights(folder: Path, skip: re.Pattern[str]) -> dict[str, Tensor]:
 
 def _read_file(path: Path, skip: re.Pattern[str]) -> dict[str, Tensor]:
     file = ModelFile(path)
-    file.refuse_impostors()
+    file.refuse_wrong_format()
     length = int.from_bytes(file.head(8), "little")
     if length > MOST_JSON_BYTES:
         raise ModelError(f"{path} is not safetensors: its header claims {length:,} bytes")

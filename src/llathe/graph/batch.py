@@ -1,4 +1,4 @@
-"""One step's work: prompt chunks and decoded tokens of many sequences, flat and unpadded."""
+"""One step's input: prefill chunks and decode tokens of many sequences, flat and unpadded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +28,9 @@ class Span:
 
 @dataclass(frozen=True)
 class Batch:
-    """Sequence s owns rows starts[s]:starts[s + 1] and pages[page_starts[s]:page_starts[s + 1]].
+    """The tokens and positions [rows] of all sequences, with their page (block) tables.
+
+    Sequence s owns rows starts[s]:starts[s + 1] and pages[page_starts[s]:page_starts[s + 1]].
 
     `outputs` lists the rows whose logits are wanted. `copies` [n, 2] holds (from, to) pairs of
     pages, which are copied whole and in order before anything else happens.
@@ -60,7 +62,7 @@ class Batch:
     def check(
         self, *, max_tokens: int, vocabulary: int, context: int, pages: int, page_size: int
     ) -> None:
-        """Refuse any index that would take native code outside its memory.
+        """Refuse any index that would take native code out of bounds.
 
         This runs on every step, mostly on a handful of numbers, where lists are quicker than NumPy.
         """

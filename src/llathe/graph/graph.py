@@ -1,4 +1,4 @@
-"""A model's forward pass as a list of nodes in the order that they run."""
+"""A model's forward pass, as a list of nodes in execution order."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from llathe.graph.ops import Add, Attention, Embed, GatedLinear, Linear, Node, N
 
 @dataclass(frozen=True, repr=False)
 class Graph:
-    """Every node follows its inputs, and the last is the logits of the batch's output rows."""
+    """Nodes in topological order. The last is the logits of the batch's output rows."""
 
     nodes: tuple[Node, ...]
 
@@ -71,7 +71,7 @@ class Graph:
 
 
 def _in_order(roots: Iterable[Node]) -> list[Node]:
-    """Depth first, without recursion: a deep model is more than Python's stack allows."""
+    """A topological sort, without recursion: a deep model would overflow Python's stack."""
     done: dict[Node, None] = {}
     stack = list(roots)
     while stack:

@@ -136,7 +136,7 @@ class GatedLinear(Node):
 
 @dataclass(frozen=True)
 class Rotary:
-    """Rotary positions: pair i of a head turns by position * frequencies[i] and grows by `scale`.
+    """RoPE: pair i of a head is rotated by position * frequencies[i], and multiplied by `scale`.
 
     With n frequencies, pair i is columns (2i, 2i + 1) if `interleaved` and (i, n + i) otherwise.
     Columns from 2n on are left as they are.
@@ -156,7 +156,7 @@ class Rotary:
 class Attention(Node):
     """Causal softmax(scale * q @ k.T) @ v for each head, over the sequence's cached keys.
 
-    Queries and keys are first turned by `rotary`, and keys and values join the cache. Query head h
+    Queries and keys are first rotated by `rotary`, and keys and values join the cache. Query head h
     reads key head h // (heads // kv_heads). A query sees the last `window` positions, its own
     included. With `soft_cap`, scaled scores become soft_cap * tanh(score / soft_cap).
     """
@@ -221,6 +221,6 @@ class SoftCap(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SelectRows(Node):
-    """Only the batch's output rows. `Graph.of` places these; models do not."""
+    """Gathers the rows whose logits are wanted. `Graph.of` inserts these; models do not."""
 
     x: Node

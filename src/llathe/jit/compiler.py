@@ -1,4 +1,4 @@
-"""LLVM: its assembly to object code, and object code to an address in this process."""
+"""The LLVM driver: compiles IR to object code, and links object code into this process."""
 
 import ctypes
 import os
@@ -46,7 +46,7 @@ def host_features() -> frozenset[str]:
 
 
 def to_object(source: str, tier: Tier, triple: str | None = None) -> bytes:
-    """For `triple`; by default this system's."""
+    """Compile LLVM IR to object code for `triple`, by default this system's."""
     triple = triple or host_triple()
     with lock:
         machine = _machine(tier, triple)
@@ -54,7 +54,7 @@ def to_object(source: str, tier: Tier, triple: str | None = None) -> bytes:
 
 
 def to_assembly(source: str, tier: Tier, triple: str | None = None) -> str:
-    """For `triple`; by default this system's, on the tier's architecture."""
+    """Compile LLVM IR to assembly for `triple`, by default this system on the tier's processor."""
     architecture, _, system = host_triple().partition("-")
     triple = triple or f"{tier.architecture or architecture}-{system}"
     with lock:

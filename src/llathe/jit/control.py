@@ -23,6 +23,7 @@ def _jump(target: str, *, then_begin: str) -> None:
 
 @contextmanager
 def when(condition: Condition) -> Iterator[None]:
+    """`if` at run time: the body of `with when(condition):` runs only if it holds."""
     body, after = current().fresh("then"), current().fresh("after")
     _branch(condition, body, after)
     yield

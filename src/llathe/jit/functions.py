@@ -1,4 +1,4 @@
-"""Elementary functions of f32 vectors, inline: libm would be a call for every lane."""
+"""Math functions of f32 vectors, emitted inline: libm would be a call for every lane."""
 
 import math
 
@@ -37,7 +37,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    """Near zero the sigmoid's form would cancel, and the series takes over."""
+    """tanh, from the sigmoid, or from its series near zero, where that form would cancel."""
     square = x * x
     series = multiply_add(multiply_add(square, -17 / 315, 2 / 15), square, -1 / 3)
     near_zero = multiply_add(series * square, x, x)

@@ -1,4 +1,4 @@
-"""Pointers into arrays, variables that outlive a loop's turn, and atomics."""
+"""Memory in the kernel language: pointers into arrays, mutable variables and atomics."""
 
 import math
 from collections.abc import Hashable
@@ -74,19 +74,19 @@ class Atomic:
         emit(f"store atomic {as_value(value, i64).typed}, {self._place} seq_cst, align 8")
 
     def add(self, value: Index) -> Value:
-        """Returns the sum."""
+        """Add atomically, and return the new value."""
         operand = as_value(value, i64)
         return Value(i64, define(f"atomicrmw add {self._place}, {operand.typed} seq_cst")) + operand
 
     def replace(self, expected: Index, value: Index) -> Value:
-        """Store `value` if `expected` is still there, and return whether it was."""
+        """Compare-and-swap: store `value` if `expected` is there, and return whether it was."""
         old, new = as_value(expected, i64), as_value(value, i64)
         pair = define(f"cmpxchg {self._place}, {old.typed}, {new.typed} seq_cst seq_cst")
         return Value(boolean, define(f"extractvalue {{i64, i1}} {pair}, 1"))
 
 
 class Variable:
-    """A value that changes across the turns of a run-time loop. LLVM keeps it in a register."""
+    """A mutable value, such as a run-time loop's accumulator. LLVM keeps it in a register."""
 
     def __init__(self, initial: Index) -> None:
         type = initial.type if isinstance(initial, Value) else i64

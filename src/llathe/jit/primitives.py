@@ -1,4 +1,4 @@
-"""What processors spell differently, each defined once in the portable part of the language.
+"""Primitives: operations that map to one instruction on some tiers, with portable definitions.
 
 The definition is the fall-back for tiers that lack the instruction, and the oracle for those that
 have it. A tier replaces one by listing a function of the same name in `Tier.primitives`.
@@ -17,16 +17,18 @@ R = TypeVar("R")
 
 
 def primitive(portable: Callable[P, R]) -> Callable[P, R]:
+    """Decorates a portable definition so that it dispatches to the tier's own, if there is one."""
+
     @wraps(portable)
     def dispatch(*arguments: P.args, **keywords: P.kwargs) -> R:
-        chosen: Callable[P, R] = tier().spelling(portable)
+        chosen: Callable[P, R] = tier().implementation(portable)
         return chosen(*arguments, **keywords)
 
     return dispatch
 
 
-def called(portable: Callable[..., Value]) -> Callable[..., Value]:
-    """Under emulation, call this and do not inline it: thousands of copies take LLVM minutes."""
+def outlined(portable: Callable[..., Value]) -> Callable[..., Value]:
+    """Under emulation, emit a call instead of inlining: thousands of copies take LLVM minutes."""
 
     @wraps(portable)
     def dispatch(*arguments: Value) -> Value:
@@ -42,7 +44,7 @@ def multiply_add(first: Operand, second: Operand, addend: Operand) -> Value:
     return _fused(a, b, c) if tier().has(multiply_add) else a * b + c
 
 
-@called
+@outlined
 def _fused(a: Value, b: Value, c: Value) -> Value:
     # A double holds the product exactly. Rounding twice differs once in about 2**29 sums.
     return (a.to(f64) * b.to(f64) + c.to(f64)).to(f32)
@@ -50,15 +52,15 @@ def _fused(a: Value, b: Value, c: Value) -> Value:
 
 @primitive
 def widening_product(a: Value, b: Value) -> Value:
-    """i8 by i8 as i16, or i16 by i16 as i32."""
+    """Arm's `smull`: i8 by i8 as i16, or i16 by i16 as i32."""
     wide = {8: i16, 16: i32}[a.type.bits]
     return a.to(wide) * b.to(wide)
 
 
 @primitive
-@called
+@outlined
 def dot_pairs(a: Value, b: Value) -> Value:
-    """i16 by i16, with neighbouring products added: i32 in half as many lanes."""
+    """`vpmaddwd`: i16 by i16, with adjacent products added, as i32 in half as many lanes."""
     return _dot_pairs(a, b)
 
 
@@ -68,24 +70,24 @@ def _dot_pairs(a: Value, b: Value) -> Value:
 
 
 @primitive
-@called
+@outlined
 def dot_byte_pairs(unsigned: Value, signed: Value) -> Value:
-    """u8 by i8, with neighbouring products added and saturated: i16 in half as many lanes."""
+    """`vpmaddubsw`: u8 by i8, with adjacent products added and saturated to i16."""
     products = unsigned.to(i32) * signed.to(i32)
     return clamp(products[0::2] + products[1::2], -(2**15), 2**15 - 1).to(i16)
 
 
 @primitive
-@called
+@outlined
 def add_quads(total: Value, unsigned: Value, signed: Value) -> Value:
-    """Each i32 plus the four products of its lane's u8 and i8, wrapping."""
+    """VNNI's `vpdpbusd`: each i32 plus the four products of its lane's u8 and i8, wrapping."""
     return _add_quads(total, unsigned, signed)
 
 
 @primitive
-@called
+@outlined
 def add_signed_quads(total: Value, a: Value, b: Value) -> Value:
-    """Each i32 plus the four products of its lane's i8, wrapping."""
+    """Arm's `sdot`: each i32 plus the four products of its lane's i8, wrapping."""
     return _add_quads(total, a, b)
 
 
@@ -101,9 +103,9 @@ def even_and_odd(x: Value) -> tuple[Value, Value]:
 
 
 @primitive
-@called
+@outlined
 def add_octets(total: Value, a: Value, b: Value) -> Value:
-    """total + a @ b.T, for an i32 [2, 2] and two i8 [2, 8], wrapping."""
+    """Arm's `smmla`: total + a @ b.T, for an i32 [2, 2] and two i8 [2, 8], wrapping."""
     left, right = a.view(i32), b.view(i32)
     for half in range(2):
         rows = left.shuffle([half, half, 2 + half, 2 + half])
@@ -113,9 +115,9 @@ def add_octets(total: Value, a: Value, b: Value) -> Value:
 
 
 @primitive
-@called
+@outlined
 def add_bfloat_pairs(total: Value, a: Value, b: Value) -> Value:
-    """Each f32 plus the two products of its lane's BF16: the odd one first, and then the even."""
+    """`vdpbf16ps`: each f32 plus the two products of its lane's BF16, the odd one first."""
     (a_even, a_odd), (b_even, b_odd) = bfloat_pair(a), bfloat_pair(b)
     return add_flushed(add_flushed(total, a_odd, b_odd), a_even, b_even)
 
@@ -127,7 +129,7 @@ def bfloat_pair(words: Value) -> tuple[Value, Value]:
 
 
 def add_flushed(total: Value, a: Value, b: Value | None = None) -> Value:
-    """total + a * b as BF16 instructions have it: subnormals, going in or coming out, are zero."""
+    """total + a * b with subnormal inputs and results flushed to zero, as BF16 instructions do."""
 
     def flushed(x: Value) -> Value:
         return select(abs(x) < 2.0**-126, (x.view(u32) & 0x80000000).view(f32), x)
@@ -137,7 +139,7 @@ def add_flushed(total: Value, a: Value, b: Value | None = None) -> Value:
 
 @primitive
 def look_up(table: Sequence[int], indices: Value) -> Value:
-    """table[index] for each u8 index, from a table of sixteen u8."""
+    """`vpshufb` or `tbl`: table[index] for each u8 index, from a table of sixteen u8."""
     choices = [constant(u8[indices.type.lanes], entry) for entry in table]
     for bit in range(4):
         odd = (indices << (7 - bit)).view(i8) < 0
@@ -146,7 +148,7 @@ def look_up(table: Sequence[int], indices: Value) -> Value:
 
 
 @primitive
-@called
+@outlined
 def from_half(halves: Value) -> Value:
     """IEEE half floats, given as u16, to f32."""
     bits = halves.to(i32)
@@ -172,7 +174,7 @@ def to_half(x: Value) -> Value:
 
 @primitive
 def pin(x: Value) -> Value:
-    """`x`, one or more whole registers, computed right here.
+    """An optimization barrier: forces `x`, one or more whole registers, to be computed here.
 
     LLVM likes to regroup a chain of integer sums and to hoist loads. In a tile that fills every
     register, either makes it spill.

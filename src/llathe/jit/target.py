@@ -1,4 +1,4 @@
-"""A tier: the shape of a processor family's vectors, and its spelling of the primitives."""
+"""A tier: an instruction set level, such as AVX2 or NEON with i8mm, that kernels compile for."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,6 +9,8 @@ Primitive = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Tier:
+    """An instruction set level: its vector registers, and the primitives that it has natively."""
+
     name: str
     lanes: int
     """32-bit lanes in a vector register."""
@@ -22,28 +24,29 @@ class Tier:
     features: tuple[str, ...] = ()
     """What the host must have, in LLVM's names."""
     primitives: tuple[Primitive, ...] = field(default=(), compare=False, repr=False)
-    """Those that it has instructions for. Each replaces the portable one of the same name."""
-    stand_ins: tuple[Primitive, ...] | None = field(default=None, compare=False, repr=False)
-    """Under emulation, the few that are used in their place."""
+    """Native implementations. Each replaces the portable primitive of the same name."""
+    host_primitives: tuple[Primitive, ...] | None = field(default=None, compare=False, repr=False)
+    """Under emulation, the few native implementations that are still used. Otherwise None."""
 
     @property
     def is_emulated(self) -> bool:
-        return self.stand_ins is not None
+        return self.host_primitives is not None
 
     def has(self, primitive: Primitive) -> bool:
-        """Kernels choose their arithmetic by this, which is the same under emulation."""
+        """Whether `primitive` is native. Emulation keeps the answer, and so the same kernels."""
         return any(own.__name__ == primitive.__name__ for own in self.primitives)
 
-    def spelling(self, portable: Primitive) -> Primitive:
-        primitives = self.primitives if self.stand_ins is None else self.stand_ins
+    def implementation(self, portable: Primitive) -> Primitive:
+        """This tier's own version of a primitive, or else `portable` itself."""
+        primitives = self.primitives if self.host_primitives is None else self.host_primitives
         return next((own for own in primitives if own.__name__ == portable.__name__), portable)
 
     def extended(self, name: str, features: str, *primitives: Primitive, **changes: Any) -> "Tier":
-        """A later processor, which also has `features`, given as words, and `primitives`."""
+        """A tier that adds `features` (separated by spaces) and `primitives` to this one."""
         changes["features"] = (*self.features, *features.split())
         return replace(self, name=name, primitives=(*primitives, *self.primitives), **changes)
 
-    def emulated(self, host: "Tier", *stand_ins: Primitive) -> "Tier":
+    def emulated(self, host: "Tier", *host_primitives: Primitive) -> "Tier":
         """The same layouts, tiles and arithmetic, on portable primitives compiled for `host`."""
         return replace(
             self,
@@ -51,5 +54,7 @@ class Tier:
             architecture=host.architecture,
             cpu=host.cpu,
             features=host.features,
-            stand_ins=tuple(own for own in stand_ins if self.has(own) and host.has(own)),
+            host_primitives=tuple(
+                own for own in host_primitives if self.has(own) and host.has(own)
+            ),
         )

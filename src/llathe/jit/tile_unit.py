@@ -1,4 +1,4 @@
-"""Primitives on tiles: registers that each hold a matrix of up to 16 rows of 64 bytes, as in AMX.
+"""Primitives for Intel AMX, whose tile registers each hold up to 16 rows of 64 bytes.
 
 The portable definitions follow Intel's manual, and keep the registers in memory.
 """
@@ -18,6 +18,8 @@ TILE_REGISTERS, TILE_HEIGHT, TILE_ROW_BYTES = 8, 16, 64
 
 
 class Tile(NamedTuple):
+    """One AMX tile register, and its configured shape."""
+
     number: int
     rows: int
     words: int
@@ -28,7 +30,7 @@ class Tile(NamedTuple):
 
 @contextmanager
 def tile_registers(work: Work, shapes: Sequence[tuple[int, int]]) -> Iterator[list[Tile]]:
-    """Tiles of (rows, bytes in a row).
+    """Configure AMX tiles of the given (rows, bytes in a row), and release them afterwards.
 
     Shapes belong to a thread, and other libraries set their own, so each call of a kernel does.
     """
@@ -55,12 +57,12 @@ def configuration(shapes: Sequence[tuple[int, int]]) -> list[int]:
 
 @primitive
 def configure_tiles(configuration: Pointer) -> None:
-    """Give this thread's tiles their shapes."""
+    """`ldtilecfg`: set the shapes of this thread's tiles."""
 
 
 @primitive
 def release_tiles() -> None:
-    """Spare the system saving 8 KiB at each switch of threads."""
+    """`tilerelease`, which spares the system saving 8 KiB at each context switch."""
 
 
 @primitive
@@ -110,7 +112,7 @@ def add_bfloat_tiles(total: Tile, a: Tile, b: Tile) -> None:
 
 
 def _check_product(total: Tile, a: Tile, b: Tile) -> None:
-    """What would be an illegal instruction on the processor."""
+    """Refuse operands that would be an illegal instruction on the processor."""
     distinct = len({total.number, a.number, b.number}) == 3
     if not distinct or (total.rows, total.words, a.words) != (a.rows, b.words, b.rows):
         raise TypeError("these tiles cannot be multiplied")

@@ -1,4 +1,4 @@
-"""The function being traced: LLVM assembly that grows a line at a time as a kernel's Python runs.
+"""The tracer: collects a kernel's LLVM IR, a line at a time, as its Python runs.
 
 Text is several times quicker to build than llvmlite's IR objects, and can spell every type.
 """

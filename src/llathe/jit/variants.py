@@ -52,7 +52,7 @@ _SIGNATURE = ctypes.CFUNCTYPE(
 
 
 class Work:
-    """One call's share of a job: the items from `start` to `stop`, and private memory."""
+    """A kernel call's range of work items, `start` to `stop`, and its thread's scratch memory."""
 
     def __init__(self) -> None:
         self.start, self.stop = Value(i64, "%start"), Value(i64, "%stop")
@@ -71,6 +71,8 @@ class Work:
 
 
 class Kernel:
+    """A kernel's Python function, and its variants so far. `@kernel` makes one."""
+
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
         _, *parameters = inspect.signature(function).parameters.values()
@@ -113,7 +115,7 @@ class Variant:
         return self._address
 
     def trace(self) -> str:
-        """The kernel in LLVM's assembly."""
+        """The kernel's LLVM IR."""
         with tracing(self.tier) as trace:
             slots = Pointer("%arguments", i64)
             arguments = [
@@ -134,7 +136,7 @@ class Variant:
 
 
 class Call:
-    """A kernel with its arguments and scratch memory. It keeps the arrays among them alive."""
+    """A variant bound to its arguments and scratch memory. It keeps their arrays alive."""
 
     def __init__(self, variant: Variant, arguments: dict[str, int | NDArray[Any]]) -> None:
         values = [arguments[name] for name in variant.kernel.parameters]

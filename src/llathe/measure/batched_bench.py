@@ -25,7 +25,7 @@ COLUMNS = [
 
 @dataclass(frozen=True)
 class Workload:
-    """Each of `sequences` takes a prompt, or all take one `shared` prompt, and then all decode."""
+    """`sequences` each prefill their own prompt, or one `shared` prompt, and then all decode."""
 
     prompt: int
     generated: int

@@ -1,4 +1,4 @@
-"""The speed of a candidate over that of a baseline, test by test, with the range of each ratio."""
+"""A/B comparison of speeds: the candidate's over the baseline's for each test, with its range."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Test = Mapping[str, int | str]
 
 @dataclass(frozen=True)
 class Comparison:
-    """Speeds in tokens a second. If they are `paired`, those at one index ran back to back."""
+    """One test's speeds in tokens a second. If `paired`, those at one index ran back to back."""
 
     test: Test
     baseline: list[float]
@@ -42,10 +42,10 @@ class Comparison:
         }
 
 
-def take_turns(
+def interleave_runs(
     baseline: Callable[[Test], float], candidate: Callable[[Test], float], test: Test, rounds: int
 ) -> Comparison:
-    """In the order A B B A A B..., so that a machine's drift favours neither."""
+    """Measure both sides in the order A B B A A B..., so that a machine's drift favours neither."""
     comparison = Comparison(test, [], [], paired=True)
     turns = [(baseline, comparison.baseline), (candidate, comparison.candidate)]
     for _ in range(rounds):
@@ -69,7 +69,7 @@ def varied_settings(tests: Iterable[Test]) -> dict[str, set[int | str]]:
 
 
 def columns(tests: Sequence[Test], names: Sequence[str]) -> list[Column]:
-    """A setting has a column if it differs among the tests."""
+    """The table's columns. A setting has one if it differs among the tests."""
     speeds = {"ts_a": f"t/s {names[0]}", "ts_b": f"t/s {names[1]}"}
     return [
         *(

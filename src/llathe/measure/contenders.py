@@ -33,13 +33,13 @@ _BENCH_FROM_FOLDER = (
 
 @dataclass(frozen=True)
 class Contender:
-    """`command` takes llama-bench's flags."""
+    """One side of a comparison: a `command` that takes llama-bench's flags."""
 
     name: str
     command: Sequence[str]
 
     def measure(self, test: Test) -> float:
-        """Tokens a second, in a process of its own."""
+        """Run one test in a new process, and return its tokens a second."""
         flags = _flags(test)
         done = subprocess.run(
             [*self.command, *flags],
@@ -77,7 +77,7 @@ def is_result_file(name: str) -> bool:
 
 
 def find_command(name: str, stack: ExitStack) -> list[str]:
-    """For `llathe`, a program's path, a revision or a program on PATH, in that order.
+    """The bench command for `name`: `llathe`, a path, a revision or a program on PATH, in order.
 
     A revision is unpacked into a folder that lasts as long as `stack`.
     """

@@ -1,4 +1,4 @@
-"""The bytes and multiply-adds that a model asks of any engine, from its shapes alone."""
+"""A model's roofline cost: the bytes and multiply-adds that any engine needs to run it."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ from llathe.graph import GatedLinear, Graph, Linear, Node, SelectRows
 
 @dataclass(frozen=True)
 class Demand:
+    """Weight bytes, and matmul multiply-adds for each token and for each row of logits."""
+
     weight_bytes: int
     products_per_token: int
     products_per_output: int
@@ -30,10 +32,11 @@ class Demand:
         return cls(size, products[False], products[True], layers)
 
     def decoding_bytes(self, start: int, count: int) -> float:
-        """To decode `count` tokens from position `start` on."""
+        """The bytes of weights and KV cache read to decode `count` tokens from position `start`."""
         cached = sum(size * keys_seen(start, count, window) for window, size, _ in self.layers)
         return count * self.weight_bytes + cached
 
     def prompt_products(self, start: int, count: int) -> int:
+        """The multiply-adds to prefill `count` tokens from position `start`."""
         attention = sum(each * keys_seen(start, count, window) for window, _, each in self.layers)
         return count * self.products_per_token + self.products_per_output + attention

@@ -1,4 +1,4 @@
-"""What a result was measured on: the code, the processor and the model."""
+"""A benchmark's metadata: the commit, the processor and the model's size."""
 
 import platform
 import re
@@ -16,7 +16,7 @@ SOURCE = Path(__file__).parents[2]
 
 
 def git(folder: Path, *arguments: str) -> bytes:
-    """What git prints. It takes no lock and refreshes no index."""
+    """Run git in `folder` and return its output. It takes no lock and refreshes no index."""
     command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
     try:
         return subprocess.run(command, capture_output=True, check=True).stdout
@@ -47,7 +47,7 @@ def processor_name() -> str:
 
 @dataclass(frozen=True)
 class Weights:
-    """How many a model has, and their bytes by type, the commonest type first."""
+    """A model's parameter count, and its bytes by tensor type, the commonest type first."""
 
     count: int
     bytes_by_type: dict[str, int]

@@ -2,7 +2,7 @@
 
 from llathe.backends import Backend
 from llathe.backends.cpu import CpuBackend
-from llathe.backends.cpu import limits as cpu
+from llathe.backends.cpu import roofline as cpu
 from llathe.backends.gpu import GpuBackend
 from llathe.backends.program import Limits
 from llathe.errors import RequestError

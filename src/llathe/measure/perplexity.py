@@ -1,4 +1,4 @@
-"""Perplexity, and divergence from a base model, by llama-perplexity's method.
+"""Perplexity, and KL divergence from a base model, by llama-perplexity's method.
 
 A text is cut into chunks that are run apart. Only the second half of each is scored, so that every
 prediction has some context.
@@ -26,7 +26,7 @@ COMPARISON = np.dtype(
 
 
 def cut_text(tokenizer: Tokenizer, text: str, context: int) -> Ids:
-    """[chunks, context]. As in llama.cpp, a final newline and any incomplete chunk are dropped."""
+    """Tokenize into [chunks, context], without a final newline or a last partial chunk."""
     tokens = tokenizer.encode(text.removesuffix("\n"), bos=tokenizer.wants_bos)
     if len(tokens) < 2 * context:
         raise RequestError(

@@ -1,4 +1,4 @@
-"""A comparison as a picture: speed against whichever number the tests sweep."""
+"""Plots a comparison: speed against whichever setting the tests sweep."""
 
 import math
 from collections import defaultdict
@@ -27,7 +27,7 @@ MOST_TICKS = 12
 
 
 class Plot:
-    """Made before anything is measured, so that a mistake costs no time."""
+    """A plot to be saved at `path`. Its arguments are checked before anything is measured."""
 
     def __init__(self, path: Path, tests: Sequence[Test]) -> None:
         if path.suffix.lower() not in (".png", ".svg"):

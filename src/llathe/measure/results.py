@@ -1,4 +1,4 @@
-"""What `llathe bench` or llama-bench wrote, read back and matched test with test."""
+"""Reads result files of `llathe bench` or llama-bench, and pairs up the tests of two files."""
 
 import csv
 import json
@@ -25,7 +25,7 @@ class Result:
 
 
 def parse_results(text: str, origin: str) -> list[Result]:
-    """From JSON, JSON lines or CSV. The runs of a test that is there twice are put together."""
+    """Parse JSON, JSON lines or CSV. The samples of a repeated test are pooled."""
     results: dict[frozenset[object], Result] = {}
     try:
         records = _records(text.removeprefix("\ufeff").strip())
@@ -53,13 +53,13 @@ def _records(text: str) -> list[Record]:
 
 
 def _short_names(paths: set[str]) -> dict[str, str]:
-    """Without folders, which differ between machines, unless they tell two models apart."""
+    """Model paths without their folders, unless those are needed to tell two models apart."""
     names = {path: re.split(r"[/\\]", path)[-1] for path in paths}
     return names if len(set(names.values())) == len(paths) else {path: path for path in paths}
 
 
 def _settings(record: Record) -> dict[str, int | str]:
-    """The same values whichever format they came in."""
+    """A record's settings, normalized so that CSV and JSON give equal values."""
     texts = {
         field: str(int(value) if isinstance(value, bool) else value)
         for field, value in record.items()

@@ -39,7 +39,7 @@ class Column:
 
 
 class Table:
-    """Writes nothing before its first record, so that an early error stands alone.
+    """Streams records to `file`. It writes nothing before the first, so an early error is alone.
 
     `columns` are for Markdown, and `name` is for SQL.
     """

@@ -22,7 +22,7 @@ from llathe.graph import (
 
 
 class Transformer:
-    """A checkpoint on its way to becoming a graph. `settings` are the family's GGUF keys."""
+    """Builds graph nodes from a checkpoint. `settings` are the family's GGUF keys."""
 
     def __init__(self, checkpoint: Checkpoint, family: str, context: int | None) -> None:
         self.checkpoint = checkpoint
@@ -54,6 +54,7 @@ class Transformer:
         return name in self.checkpoint.tensors
 
     def unused(self) -> list[str]:
+        """The names of the tensors that no layer has asked for."""
         return [name for name in self.checkpoint.tensors if name not in self._used]
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
@@ -83,10 +84,11 @@ class Transformer:
         return (Block(self, index) for index in range(self.depth))
 
     def embed(self, scale: float = 1.0) -> Node:
+        """The token embeddings [rows, width], times `scale`."""
         return Embed(self.tensor("token_embd.weight", None, self.width), scale)
 
     def rms_norm(self, x: Node, name: str, size: int | None = None) -> Node:
-        """Of whole rows, or of each run of `size` columns."""
+        """RMSNorm of whole rows or, with `size`, of each head of that size."""
         epsilon = self.settings.number("attention.layer_norm_rms_epsilon")
         return Norm(x, self.vector(f"{name}.weight", size or x.width), epsilon)
 
@@ -102,7 +104,7 @@ class Transformer:
         return Linear(x, weight, self.bias(name, weight.rows), activation)
 
     def logits(self, x: Node, soft_cap: float = 0) -> Node:
-        """Through the output matrix, or the embedding table if there is none."""
+        """The LM head [rows, vocabulary]: the output matrix, or else the tied embeddings."""
         vocabulary = self.tensor("token_embd.weight", None, self.width).rows
         name = "output.weight" if self.has("output.weight") else "token_embd.weight"
         y = Linear(x, self.tensor(name, vocabulary, x.width), self.bias("output", vocabulary))
@@ -111,7 +113,7 @@ class Transformer:
 
 @dataclass(frozen=True)
 class Block:
-    """One layer of `model`. Names are those of its tensors, without `blk.N.`."""
+    """One decoder layer of `model`. Its methods take tensor names without `blk.N.`."""
 
     model: Transformer
     index: int
@@ -123,7 +125,7 @@ class Block:
         return self.model.layer_norm(x, self._named(name))
 
     def window(self, period: int = 0, size: int = 0) -> int | None:
-        """How far back this layer sees, or None if it sees everything.
+        """This layer's sliding window in tokens, or None for full attention.
 
         Every `period`-th layer has no window. `period` and `size` are the family's defaults; the
         file may give others, or a flag for each layer.
@@ -147,7 +149,7 @@ class Block:
         scale: float | None = None,
         soft_cap: float = 0,
     ) -> Node:
-        """Self-attention with its projections in and out."""
+        """Self-attention with its QKV and output projections: [rows, width] to [rows, width]."""
         model, size = self.model, self.model.head_size
         queries, keys, values = self._project(x)
         if qk_norm:
@@ -158,11 +160,12 @@ class Block:
         return model.linear(y, self._named("attn_output"), model.width)
 
     def mlp(self, x: Node, activation: Activation) -> Node:
+        """down(activation(up(x)))."""
         hidden = self.model.linear(x, self._named("ffn_up"), activation=activation)
         return self.model.linear(hidden, self._named("ffn_down"), self.model.width)
 
     def gated_mlp(self, x: Node, activation: Activation, *, fused: bool = False) -> Node:
-        """If `fused`, ffn_up holds the gate's rows and then its own."""
+        """down(activation(gate(x)) * up(x)). If `fused`, ffn_up holds the gate's rows first."""
         model = self.model
         for name in map(self._named, ("ffn_gate.bias", "ffn_up.bias")):
             if model.has(name):
@@ -176,7 +179,7 @@ class Block:
         return model.linear(hidden, self._named("ffn_down"), model.width)
 
     def _project(self, x: Node) -> list[Node]:
-        """Queries, keys and values, from three matrices or from one that stacks them."""
+        """Queries, keys and values, from three matrices or from one fused QKV matrix."""
         model, fused = self.model, self._named("attn_qkv")
         heads = {"attn_q": model.heads, "attn_k": model.kv_heads, "attn_v": model.kv_heads}
         widths = {self._named(name): count * model.head_size for name, count in heads.items()}

@@ -1,4 +1,4 @@
-"""Rotary frequencies, and the ways of stretching them over a longer context."""
+"""RoPE frequencies, with linear, Llama 3, YaRN and LongRoPE scaling."""
 
 import math
 
@@ -15,7 +15,7 @@ SCALING_TYPES = ("none", "linear", "yarn", "longrope")
 
 
 def rotary(model: Transformer, *, interleaved: bool = False) -> Rotary:
-    """The model's rotation, with whatever scaling its keys and tensors ask for."""
+    """The model's RoPE, with any scaling applied. `interleaved` rotates adjacent pairs."""
     settings = model.settings
     base = settings.number("rope.freq_base", 10000, least=2)
     frequencies = _frequencies(model, base)
@@ -35,7 +35,7 @@ def rotary(model: Transformer, *, interleaved: bool = False) -> Rotary:
 
 
 def window_rotary(model: Transformer) -> Rotary:
-    """For layers that see only a window, and so need no scaling."""
+    """The RoPE of sliding-window layers, which has its own base and no scaling."""
     base = model.settings.number("rope.freq_base_swa", 10000, least=2)
     return Rotary(tuple(_frequencies(model, base).tolist()), interleaved=False)
 
@@ -76,7 +76,7 @@ def _stored_factors(model: Transformer, pairs: int) -> Doubles:
 
 
 def _yarn_ramp(settings: Fields, base: float, pairs: int) -> Doubles:
-    """From 0 for pairs that turned many times in the original context, to 1 for the slow ones."""
+    """YaRN's interpolation weight for each pair: 0 at high frequencies, rising to 1 at low ones."""
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(_original_context(settings) / (times * math.tau), base)

@@ -1,4 +1,4 @@
-"""Text to token ids and back: vocabularies, chat templates and streams."""
+"""Text to token ids and back: tokenizers, chat templates and streaming detokenization."""
 
 from llathe.text.folder import vocabulary_metadata
 from llathe.text.stream import TextStream

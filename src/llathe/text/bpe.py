@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from functools import cached_property, lru_cache
 
 from llathe.errors import ModelError
-from llathe.text.vocabulary import SPACE, Kind, Vocabulary
+from llathe.text.vocabulary import SPACE, TokenType, Vocabulary
 
 # Byte-level tokens write the bytes that do not print as the characters from 256 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -23,8 +23,9 @@ _CACHED_WORDS, _CACHED_LENGTH = 8192, 64
 
 
 def merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
-    """Start from characters and join neighbours, lowest rank first and then leftmost, until no
-    pair has a rank. A heap keeps this O(n log n) on a long word.
+    """BPE on one word: merge adjacent symbols, lowest rank first and then leftmost.
+
+    It starts from characters and ends when no pair has a rank. A heap keeps this O(n log n).
     """
     # A symbol lives at the index of its first character, so its length leads to the next one.
     symbols = list(word)
@@ -50,7 +51,7 @@ def merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
 
 
 class Encoder:
-    """Encodes text without ever producing one of the `reserved` tokens."""
+    """A BPE encoder of plain text, which never produces one of the `reserved` tokens."""
 
     def __init__(self, vocabulary: Vocabulary, reserved: Collection[str]) -> None:
         self._vocabulary = vocabulary
@@ -66,8 +67,8 @@ class Encoder:
         vocabulary = self._vocabulary
         if vocabulary.normal_form:
             text = unicodedata.normalize(vocabulary.normal_form, text)
-        if vocabulary.splitter:
-            words = vocabulary.splitter.split(text)
+        if vocabulary.pre_tokenizer:
+            words = vocabulary.pre_tokenizer.split(text)
         else:
             words = self._word_start.split(text.replace(" ", SPACE))
         ids: list[int] = []
@@ -77,15 +78,15 @@ class Encoder:
 
     @cached_property
     def _word_start(self) -> re.Pattern[str]:
-        """SentencePiece merges a text as one word, which we can cut where no token spans."""
+        """Where SentencePiece text can be cut with no change in its ids: no token spans there."""
         joined = " ".join(self._vocabulary.tokens)
         inside = set(re.findall(f"(?<=[^ {SPACE}]){SPACE}(?<=(.).)", joined, re.DOTALL))
         return re.compile(f"(?<=[^{SPACE}{re.escape(''.join(inside))}])(?={SPACE})")
 
     def _encode_word(self, word: str) -> tuple[int, ...]:
-        if splitter := self._vocabulary.splitter:
+        if pre_tokenizer := self._vocabulary.pre_tokenizer:
             word = word.encode().decode("latin-1").translate(_SPELL)
-            if splitter.whole_words and word in self._ids:
+            if pre_tokenizer.ignore_merges and word in self._ids:
                 return (self._ids[word],)
         ids = []
         for symbol in merge(word, self._rank):
@@ -93,7 +94,7 @@ class Encoder:
         return tuple(ids)
 
     def _fall_back(self, symbol: str) -> list[int]:
-        if self._vocabulary.splitter:
+        if self._vocabulary.pre_tokenizer:
             # Some vocabularies lack a few bytes, and their models were trained without them.
             return [self._ids[character] for character in symbol if character in self._ids]
         spelled = [f"<0x{byte:02X}>" for byte in symbol.replace(SPACE, " ").encode()]
@@ -114,12 +115,12 @@ class Encoder:
 def token_bytes(vocabulary: Vocabulary, index: int) -> bytes:
     """The text that a token stands for, which may be a part of a character."""
     token, kind = vocabulary.tokens[index], vocabulary.kinds[index]
-    if vocabulary.splitter and kind == Kind.NORMAL and _ALPHABET.issuperset(token):
+    if vocabulary.pre_tokenizer and kind == TokenType.NORMAL and _ALPHABET.issuperset(token):
         return token.translate(_UNSPELL).encode("latin-1")
-    if kind == Kind.UNUSED:
+    if kind == TokenType.UNUSED:
         return b""
-    if kind == Kind.BYTE and re.fullmatch("<0x[0-9A-F]{2}>", token):
+    if kind == TokenType.BYTE and re.fullmatch("<0x[0-9A-F]{2}>", token):
         return bytes.fromhex(token[3:5])
-    if not vocabulary.splitter and kind != Kind.CONTROL:
+    if not vocabulary.pre_tokenizer and kind != TokenType.CONTROL:
         token = token.replace(SPACE, " ")
     return token.encode(errors="replace")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from llathe.errors import LlatheError, ModelError, RequestError
 from llathe.text.checks import check_text
-from llathe.text.special import Spellings
+from llathe.text.special import TokenMatcher
 from llathe.text.tools import template_calls
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ Message = Mapping[str, Any]
 class ChatTemplate:
     """Compiled when first used, so that a broken template does not keep a model from loading."""
 
-    def __init__(self, source: str, tokens: Mapping[str, str], markers: Spellings) -> None:
+    def __init__(self, source: str, tokens: Mapping[str, str], markers: TokenMatcher) -> None:
         """`tokens` are variables such as `bos_token`. Only the template may write `markers`."""
         self._source, self._tokens, self._markers = source, tokens, markers
         # Templates of reasoning models cut the thoughts out of earlier replies at these.

@@ -1,4 +1,4 @@
-"""Refuses what a caller gives as text, unless it is a string that UTF-8 can hold."""
+"""Validates text arguments: each must be a string that UTF-8 can encode."""
 
 from llathe.errors import RequestError
 

@@ -1,4 +1,4 @@
-"""Output held to a JSON schema or a grammar, by forbidding the tokens that would break it."""
+"""Constrained decoding with llguidance: masks the tokens that would break a schema or grammar."""
 
 import json
 import threading
@@ -25,7 +25,7 @@ _PENALTIES = np.where(_BITS, 0, -np.inf).astype(np.float32)
 
 
 class Constraint:
-    """One reply's place in its grammar. End tokens are allowed only where the text may end."""
+    """One reply's grammar state. End tokens are allowed only where the text may end."""
 
     def __init__(self, matcher: "LLMatcher", size: int) -> None:
         self._matcher, self._size = matcher, size
@@ -96,7 +96,7 @@ def _schema_grammar(schema: object) -> str:
 
 
 class _Tokens:
-    """A tokenizer in the shape that llguidance asks for."""
+    """Adapts a tokenizer to llguidance's interface."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -110,7 +110,7 @@ class _Tokens:
         self._bytes = {piece[0]: i for i, piece in enumerate(self.tokens) if len(piece) == 1}
 
     def __call__(self, data: bytes) -> list[int]:
-        """Text that the grammar dictates is given the tokens that the model would expect."""
+        """Tokenize text that the grammar forces, as the model would expect to see it."""
         ids = self._tokenizer.encode_fragment(data.decode())
         if b"".join(self.tokens[token] for token in ids) == data:
             return ids

@@ -1,4 +1,4 @@
-"""The vocabulary of a Hugging Face folder, gathered from its many small files."""
+"""Reads a vocabulary from the tokenizer files of a Hugging Face folder."""
 
 import re
 from collections.abc import Sequence
@@ -11,28 +11,31 @@ import regex
 from llathe.errors import ModelError
 from llathe.formats.fields import Fields
 from llathe.text.metadata import write_metadata
-from llathe.text.pipeline import Json, read_pipeline
+from llathe.text.pre_tokenizers import PreTokenizer, find_pre_tokenizer
 from llathe.text.sentencepiece import read_sentencepiece
-from llathe.text.splitters import Splitter, find_splitter
-from llathe.text.vocabulary import ROLES, SPACE, Kind, Vocabulary, list_tokens
+from llathe.text.tokenizer_json import Json, read_tokenizer_json
+from llathe.text.vocabulary import ROLES, SPACE, TokenType, Vocabulary, list_tokens
 
 # Many models leave control tokens of these shapes unmarked.
 _LOOKS_CONTROL = re.compile(r"<[|\uff5c].*[|\uff5c]>|<unused\d+>")
 
 
-def read_folder(folder: Path, splitter: Splitter | None = None) -> Vocabulary:
-    """`splitter` overrides that of a byte-level vocabulary."""
+def read_folder(folder: Path, pre_tokenizer: PreTokenizer | None = None) -> Vocabulary:
+    """The folder's vocabulary. `pre_tokenizer` overrides that of a byte-level one."""
     try:
         settings = _json(folder / "special_tokens_map.json")
         settings |= _json(folder / "tokenizer_config.json")
         added = [{"id": i, "content": t} for t, i in _json(folder / "added_tokens.json").items()]
         if (folder / "tokenizer.json").exists():
             pipeline = _json(folder / "tokenizer.json")
-            vocabulary, added = read_pipeline(pipeline, splitter), pipeline.get("added_tokens", [])
+            vocabulary, added = (
+                read_tokenizer_json(pipeline, pre_tokenizer),
+                pipeline.get("added_tokens", []),
+            )
         elif (folder / "tokenizer.model").exists():
             vocabulary = read_sentencepiece(folder / "tokenizer.model")
         elif (folder / "vocab.json").exists():
-            vocabulary = _read_vocab_and_merges(folder, splitter)
+            vocabulary = _read_vocab_and_merges(folder, pre_tokenizer)
         else:
             raise ModelError(f"{folder} has no tokenizer.json, tokenizer.model or vocab.json")
         added += [{**t, "id": int(i)} for i, t in settings.get("added_tokens_decoder", {}).items()]
@@ -46,7 +49,7 @@ def read_folder(folder: Path, splitter: Splitter | None = None) -> Vocabulary:
 def vocabulary_metadata(folder: Path, size: int) -> dict[str, Any]:
     """A folder's tokenizer as GGUF's `tokenizer.*` keys, for a model with `size` rows of logits."""
     vocabulary = read_folder(folder)
-    if vocabulary.splitter is None and vocabulary.merges is not None:
+    if vocabulary.pre_tokenizer is None and vocabulary.merges is not None:
         vocabulary = replace(
             vocabulary, scores=_scores(vocabulary.tokens, vocabulary.merges, folder)
         )
@@ -54,7 +57,7 @@ def vocabulary_metadata(folder: Path, size: int) -> dict[str, Any]:
 
 
 def _scores(tokens: Sequence[str], merges: Sequence[str], folder: Path) -> list[float]:
-    """GGUF holds SentencePiece as scores: its own if they are at hand, else the merges' order."""
+    """SentencePiece scores for GGUF: tokenizer.model's if it exists, or else by merge rank."""
     if (folder / "tokenizer.model").exists():
         model = read_sentencepiece(folder / "tokenizer.model")
         scores = dict(zip(model.tokens, model.scores, strict=True))
@@ -64,15 +67,15 @@ def _scores(tokens: Sequence[str], merges: Sequence[str], folder: Path) -> list[
     return [scores.get(token, -1e9) for token in tokens]
 
 
-def _read_vocab_and_merges(folder: Path, splitter: Splitter | None) -> Vocabulary:
-    """The oldest layout, which does not say how text is split."""
+def _read_vocab_and_merges(folder: Path, pre_tokenizer: PreTokenizer | None) -> Vocabulary:
+    """Read vocab.json and merges.txt, the oldest layout, which names no pre-tokenizer."""
     tokens, kinds = list_tokens(
         {index: token for token, index in _json(folder / "vocab.json").items()}
     )
     lines = (folder / "merges.txt").read_text("utf-8").splitlines()
     merges = [line for line in lines if not line.startswith("#version")]
-    splitter = splitter or find_splitter(None, tokens)
-    return Vocabulary(tokens=tokens, kinds=kinds, merges=merges, splitter=splitter)
+    pre_tokenizer = pre_tokenizer or find_pre_tokenizer(None, tokens)
+    return Vocabulary(tokens=tokens, kinds=kinds, merges=merges, pre_tokenizer=pre_tokenizer)
 
 
 def _add_tokens(vocabulary: Vocabulary, added: list[Json]) -> Vocabulary:
@@ -81,9 +84,9 @@ def _add_tokens(vocabulary: Vocabulary, added: list[Json]) -> Vocabulary:
     kinds[: len(vocabulary.kinds)] = vocabulary.kinds
     for token in added:
         if token.get("special") or _LOOKS_CONTROL.fullmatch(token["content"]):
-            kinds[token["id"]] = Kind.CONTROL
+            kinds[token["id"]] = TokenType.CONTROL
         elif token["content"].strip(SPACE):  # Gemma's runs of spaces are reached by merging.
-            kinds[token["id"]] = Kind.USER_DEFINED
+            kinds[token["id"]] = TokenType.USER_DEFINED
     return replace(
         vocabulary,
         tokens=tokens,
@@ -107,7 +110,9 @@ def _configure(vocabulary: Vocabulary, folder: Path, settings: Json) -> Vocabula
         if token and token in tokens:
             ids.append(index := tokens.index(token))
             if role != "pad":  # Fine-tunes pad with any token, even "!".
-                kinds[index] = Kind.UNKNOWN if kinds[index] == Kind.UNKNOWN else Kind.CONTROL
+                kinds[index] = (
+                    TokenType.UNKNOWN if kinds[index] == TokenType.UNKNOWN else TokenType.CONTROL
+                )
         for value in (config.get(f"{role}_token_id") for config in configs):
             ids += value if isinstance(value, list) else [value]
         valid = (index for index in ids if isinstance(index, int) and 0 <= index < len(tokens))
@@ -137,5 +142,5 @@ def _chat_template(folder: Path, settings: Json, name: str) -> str | None:
 
 
 def _json(path: Path) -> Json:
-    """An absent file is an empty one."""
+    """A JSON file's object, or an empty one if the file is absent."""
     return dict(Fields.read(path).values) if path.exists() else {}

@@ -1,4 +1,4 @@
-"""llama.cpp's grammar notation, GBNF, in the Lark notation that llguidance reads."""
+"""Translates GBNF, llama.cpp's grammar notation, to the Lark notation that llguidance reads."""
 
 import re
 
@@ -10,7 +10,7 @@ _ESCAPES = dict(zip('nrt"\\[]-', '\n\r\t"\\[]-', strict=True))
 
 
 def to_lark(grammar: str) -> str:
-    """llguidance does the translation, of a copy that is rid of what it would misread."""
+    """Translate with llguidance's converter, after rewriting the syntax that it would misread."""
     from llguidance.gbnf_to_lark import GrammarParser, gbnf_to_lark
 
     try:
@@ -49,7 +49,7 @@ def _lexeme(text: str, names: dict[str, str]) -> str:
 
 
 def _character(text: str) -> str:
-    """Written so that it means itself, both in a string and in a regular expression."""
+    """One GBNF character, escaped to be literal both in a string and in a regular expression."""
     if len(text) > 1:
         text = chr(int(text[2:], 16)) if len(text) > 2 else _ESCAPES[text[1]]
     return text if text.isalnum() or not text.isascii() else f"\\x{ord(text):02x}"

@@ -1,4 +1,4 @@
-"""Prompts that ask a code model for the text between a prefix and a suffix."""
+"""Fill-in-the-middle (FIM) prompts, which ask for the code between a prefix and a suffix."""
 
 import re
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def supports_infill(tokenizer: Tokenizer) -> bool:
 
 
 class Infill:
-    """Prompts are put together from ids, so whatever markers the code spells stay text."""
+    """Builds a model's FIM prompts. It joins ids, so FIM markers in the code stay plain text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         if (found := _find_format(tokenizer)) is None:
@@ -83,8 +83,9 @@ class Infill:
         return InfillPrompt(start + tokens, trimmed)
 
     def _files(self, files: Sequence[tuple[str, str]], room: int) -> tuple[list[int], bool]:
-        """As many of the last files as fit, the earliest perhaps without its start, and whether
-        anything was left out.
+        """The ids of the last files that fit in `room`, and whether anything was left out.
+
+        The earliest of them may lose its start.
         """
         template = self._format.file
         ids: list[int] = []

@@ -1,4 +1,4 @@
-"""How each family of code models lays out a prompt to fill in the middle."""
+"""The fill-in-the-middle (FIM) prompt templates of code models, recognised by their markers."""
 
 import re
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Format:
 
 
 def _named_in_text(alone: str, heading: str = "#") -> Format:
-    """Without a marker between files, the others go before the prefix, each under its name."""
+    """A format with no file separator: other files go before the prefix, each under a heading."""
     name = heading + " {name}\n"
     return Format(
         alone, alone.replace("{prefix}", "{files}" + name + "{prefix}"), name + "{text}\n"

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from llathe.errors import ModelError
-from llathe.text.splitters import Splitter, find_splitter, splitter_name
-from llathe.text.vocabulary import ROLES, Kind, Prefix, Vocabulary, padding_token
+from llathe.text.pre_tokenizers import PreTokenizer, find_pre_tokenizer, gguf_name
+from llathe.text.vocabulary import ROLES, Prefix, TokenType, Vocabulary, padding_token
 
 T = TypeVar("T")
 
@@ -15,8 +15,10 @@ _END_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _INFILL_ROLES = (("fim_pre", "prefix"), ("fim_suf", "suffix"), ("fim_mid", "middle"))
 
 
-def read_metadata(metadata: Mapping[str, Any], splitter: Splitter | None = None) -> Vocabulary:
-    """The vocabulary of a GGUF file. `splitter` overrides the one that it names."""
+def read_metadata(
+    metadata: Mapping[str, Any], pre_tokenizer: PreTokenizer | None = None
+) -> Vocabulary:
+    """The vocabulary of a GGUF file. `pre_tokenizer` overrides the one that it names."""
     model = _scalar(metadata, "ggml.model", str)
     if model in (None, "none", "no_vocab"):
         raise ModelError("the model has no vocabulary (tokenizer.ggml.model)")
@@ -28,7 +30,7 @@ def read_metadata(metadata: Mapping[str, Any], splitter: Splitter | None = None)
     tokens = _strings(metadata, "ggml.tokens")
     if not tokens:
         raise ModelError("the model's vocabulary has no tokens")
-    kinds = _numbers(metadata, "ggml.token_type", len(tokens), Kind.NORMAL)
+    kinds = _numbers(metadata, "ggml.token_type", len(tokens), TokenType.NORMAL)
 
     def token_id(role: str, default: int | None = None) -> int | None:
         index = _scalar(metadata, f"ggml.{role}_token_id", int)
@@ -37,11 +39,13 @@ def read_metadata(metadata: Mapping[str, Any], splitter: Splitter | None = None)
         return index if index is not None and 0 <= index < len(tokens) else None
 
     if model == "gpt2":
-        splitter = splitter or find_splitter(_scalar(metadata, "ggml.pre", str), tokens)
+        pre_tokenizer = pre_tokenizer or find_pre_tokenizer(
+            _scalar(metadata, "ggml.pre", str), tokens
+        )
         merges, scores = _strings(metadata, "ggml.merges"), []
-        prefix, wants_bos, usual = Prefix.NEVER, splitter.wants_bos, {}
+        prefix, wants_bos, usual = Prefix.NEVER, pre_tokenizer.wants_bos, {}
     else:
-        splitter = None
+        pre_tokenizer = None
         merges, scores = None, _numbers(metadata, "ggml.scores", len(tokens), 0)
         spaced = _scalar(metadata, "ggml.add_space_prefix", bool) is not False
         prefix = Prefix.ALWAYS if spaced else Prefix.NEVER
@@ -53,7 +57,7 @@ def read_metadata(metadata: Mapping[str, Any], splitter: Splitter | None = None)
     return Vocabulary(
         tokens=tokens,
         kinds=kinds,
-        splitter=splitter,
+        pre_tokenizer=pre_tokenizer,
         merges=merges,
         scores=scores,
         prefix=prefix,
@@ -69,22 +73,24 @@ def read_metadata(metadata: Mapping[str, Any], splitter: Splitter | None = None)
 
 def write_metadata(vocabulary: Vocabulary, size: int) -> dict[str, Any]:
     """GGUF's `tokenizer.*` keys, with exactly `size` tokens."""
-    if Kind.NORMAL in vocabulary.kinds[size:]:
+    if TokenType.NORMAL in vocabulary.kinds[size:]:
         raise ModelError(
             f"the tokenizer has {len(vocabulary.tokens)} tokens, but the model only {size}"
         )
     padding = range(len(vocabulary.tokens), size)
     keys: dict[str, Any] = {
         "tokens": [*vocabulary.tokens[:size], *map(padding_token, padding)],
-        "token_type": np.array([*vocabulary.kinds[:size], *[Kind.UNUSED] * len(padding)], np.int32),
+        "token_type": np.array(
+            [*vocabulary.kinds[:size], *[TokenType.UNUSED] * len(padding)], np.int32
+        ),
         "add_bos_token": vocabulary.wants_bos,
     }
-    if vocabulary.splitter is None:
+    if vocabulary.pre_tokenizer is None:
         scores = np.array([*vocabulary.scores[:size], *[0] * len(padding)], np.float32)
         spaced = vocabulary.prefix is not Prefix.NEVER
         keys |= {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": spaced}
     else:
-        name = splitter_name(vocabulary.splitter)
+        name = gguf_name(vocabulary.pre_tokenizer)
         keys |= {"model": "gpt2", "pre": name, "merges": vocabulary.merges}
     ids = {ROLES[role]: index for role, index in vocabulary.roles.items()}
     ids |= zip(("eot", "eom"), vocabulary.other_ends, strict=False)

@@ -10,7 +10,7 @@ from typing import Any
 
 from llathe.errors import ModelError
 from llathe.formats.file import ModelFile
-from llathe.text.vocabulary import Kind, Prefix, Vocabulary
+from llathe.text.vocabulary import Prefix, TokenType, Vocabulary
 
 # Field numbers, message by message.
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
@@ -21,7 +21,7 @@ _CHARACTER_MAP, _ADD_PREFIX, _COLLAPSE_SPACES = 2, 3, 4
 
 def read_sentencepiece(path: Path) -> Vocabulary:
     file = ModelFile(path)
-    file.refuse_impostors()
+    file.refuse_wrong_format()
     data = file.head(file.size)
     try:
         model = [(number, dict(_fields(value))) for number, value in _fields(data)]
@@ -37,7 +37,7 @@ def read_sentencepiece(path: Path) -> Vocabulary:
         raise ModelError(f"{path} declares a normalizer, which is not supported")
     return Vocabulary(
         tokens=tokens,
-        kinds=[piece.get(_KIND, Kind.NORMAL) for piece in pieces],
+        kinds=[piece.get(_KIND, TokenType.NORMAL) for piece in pieces],
         scores=scores,
         prefix=Prefix.ALWAYS if normalizer.get(_ADD_PREFIX, True) else Prefix.NEVER,
         wants_bos=True,

@@ -1,4 +1,4 @@
-"""Special tokens: those that are found by their spelling, before the rest of a text is merged."""
+"""Matching and escaping of special tokens in text, which happens before BPE."""
 
 import re
 from bisect import bisect_left
@@ -10,9 +10,11 @@ _ESCAPE = "\ufdd0"
 _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-f]{{5}}|10[0-9a-f]{{4}}){_ESCAPE}")
 
 
-class Spellings:
-    """Finds tokens in text. Some vocabularies have thousands, too many to compile into a pattern
-    at load, so the pattern only finds their first two characters.
+class TokenMatcher:
+    """Finds special tokens in text, the longest first.
+
+    Some vocabularies have thousands, too many to compile into a pattern at load, so the pattern
+    only finds their first two characters.
     """
 
     def __init__(self, ids: Mapping[str, int]) -> None:
@@ -36,8 +38,9 @@ class Spellings:
         yield text[end:], None
 
     def escape(self, text: str, keep: Collection[str] = ()) -> str:
-        """Disguise the first character of each token that is spelled in `text`, but those to
-        `keep`, so that `split` passes over it. `unescape` undoes this.
+        """Escape the special tokens in `text`, except those in `keep`, so that `split` skips them.
+
+        Each one's first character is encoded. `unescape` undoes this.
         """
         starts = {start for start, token in self._find(text) if token not in keep}
         starts.update(match.start() for match in re.finditer(_ESCAPE, text))

@@ -1,4 +1,4 @@
-"""Generated tokens to text that is safe to show."""
+"""Incremental detokenization, with stop strings."""
 
 import codecs
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from llathe.text.tokenizer import Tokenizer
 
 
 class TextStream:
-    """One reply. What `push` and `flush` return, joined, is its text up to the first stop string.
+    """Detokenizes one reply. `push` and `flush` return its text up to the first stop string.
 
     The result depends on the text alone, not on how tokens divide it: the stop string that is
     complete first wins, and of those that end together, the longest.
@@ -28,7 +28,7 @@ class TextStream:
         self.stopped: str | None = None
 
     def push(self, token: int) -> str:
-        """Whole characters only, and nothing that may still become a stop string."""
+        """Add a token, and return the whole characters that can no longer become a stop string."""
         piece = self._tokenizer.piece(token)
         if self._tokenizer.is_control(token) and piece.decode(errors="replace") not in TAGS:
             return ""

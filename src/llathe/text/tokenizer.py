@@ -13,10 +13,10 @@ from llathe.text.chat import ChatTemplate, Message
 from llathe.text.checks import check_text
 from llathe.text.folder import read_folder
 from llathe.text.metadata import read_metadata
-from llathe.text.special import Spellings, unescape
-from llathe.text.splitters import chosen_splitter
+from llathe.text.pre_tokenizers import named_pre_tokenizer
+from llathe.text.special import TokenMatcher, unescape
 from llathe.text.tools import tool_names
-from llathe.text.vocabulary import SPACE, Kind, Prefix, Vocabulary, padding_token
+from llathe.text.vocabulary import SPACE, Prefix, TokenType, Vocabulary, padding_token
 
 # Files often declare only one of their end tokens, and give the others the wrong type.
 _ENDS = frozenset(
@@ -40,15 +40,15 @@ _ABBREVIATION = re.compile(
 
 
 def load_tokenizer(checkpoint: Checkpoint, *, splitter: str | None = None) -> "Tokenizer":
-    """`splitter` names one to use instead of a byte-level vocabulary's own."""
-    chosen = None if splitter is None else chosen_splitter(splitter)
+    """The checkpoint's tokenizer. `splitter` names a pre-tokenizer to use instead of its own."""
+    chosen = None if splitter is None else named_pre_tokenizer(splitter)
     if checkpoint.path.is_dir():
         return Tokenizer(read_folder(checkpoint.path, chosen))
     return Tokenizer(read_metadata(checkpoint.metadata, chosen))
 
 
 class Tokenizer:
-    """Safe to use from many threads.
+    """Converts between text and token ids. It is safe to use from many threads.
 
     Ids below `size` have text; rows of logits beyond it are padding. A marker is a control token,
     or a user-defined one such as `<think>`. Plain text never encodes to a marker.
@@ -59,7 +59,7 @@ class Tokenizer:
         tokens, kinds, roles = vocabulary.tokens, vocabulary.kinds, vocabulary.roles
         size = len(tokens)
         while size and (
-            kinds[size - 1] == Kind.UNUSED or tokens[size - 1] == padding_token(size - 1)
+            kinds[size - 1] == TokenType.UNUSED or tokens[size - 1] == padding_token(size - 1)
         ):
             size -= 1
         self.size = size
@@ -70,7 +70,7 @@ class Tokenizer:
         self.declared_infill = vocabulary.infill
         self._pieces: dict[int, bytes] = {}
 
-        plain = {Kind.NORMAL, Kind.BYTE, Kind.UNUSED}
+        plain = {TokenType.NORMAL, TokenType.BYTE, TokenType.UNUSED}
         special = {
             token: index
             for index, token in enumerate(tokens[:size])
@@ -80,7 +80,7 @@ class Tokenizer:
         self._control = frozenset(
             index
             for token, index in special.items()
-            if token in _ALWAYS_CONTROL or kinds[index] != Kind.USER_DEFINED
+            if token in _ALWAYS_CONTROL or kinds[index] != TokenType.USER_DEFINED
         )
         ends = {special[token] for token in special.keys() & _ENDS}
         ends |= {special[token] for token in special.keys() & _ENDS_IF_CONTROL} & self._control
@@ -92,9 +92,9 @@ class Tokenizer:
             for token, index in special.items()
             if index not in self._control and _ABBREVIATION.fullmatch(token)
         }
-        self._all = Spellings(special)
-        self._abbreviations = Spellings(abbreviations)
-        self._markers = Spellings({t: i for t, i in special.items() if t not in abbreviations})
+        self._all = TokenMatcher(special)
+        self._abbreviations = TokenMatcher(abbreviations)
+        self._markers = TokenMatcher({t: i for t, i in special.items() if t not in abbreviations})
 
     def encode(self, text: str, *, bos: bool = False, special: bool = False) -> list[int]:
         """With `bos`, the ids start with one BOS, if the vocabulary has any. With `special`,
@@ -106,7 +106,7 @@ class Tokenizer:
         return ids
 
     def encode_fragment(self, text: str) -> list[int]:
-        """Plain text that goes on from other text, so that no space is put before it."""
+        """Encode plain text that continues other text, so that no space is added before it."""
         ids: list[int] = []
         for stretch, after in self._abbreviations.split(check_text(text, "the text")):
             ids += self._encoder.encode(stretch)

@@ -1,4 +1,4 @@
-"""Cutting tokens at places that stay put while the text around them changes.
+"""Truncates infill prompts at content-defined points, so that the prefix cache keeps hitting.
 
 A cut a fixed distance from the cursor would move with every keystroke, and nothing after it could
 come from the cache. So the content chooses: of the line starts in a window beside the limit, the
@@ -30,8 +30,9 @@ def keep_start(tokenizer: Tokenizer, ids: list[int], room: int) -> list[int]:
 
 
 def encode_enough(encode: Callable[[str], list[int]], text: str, room: int, end: bool) -> list[int]:
-    """The ids of `text`, or well over `room` of those at its start or `end`: a keystroke in a huge
-    file should cost no more than in a small one.
+    """Tokenize `text`, or only enough of its start or `end` to give well over `room` ids.
+
+    A keystroke in a huge file should cost no more than in a small one.
     """
     size = 8 * room
     while size < len(text):

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import Literal
 
-from llathe.text.splitters import Splitter
+from llathe.text.pre_tokenizers import PreTokenizer
 
 SPACE = "▁"
 """How SentencePiece writes a space."""
 _MOST_TOKENS = 1 << 22
 
 
-class Kind(IntEnum):
+class TokenType(IntEnum):
     """The types of tokens, as GGUF and SentencePiece both number them."""
 
     NORMAL = 1
@@ -24,7 +24,7 @@ class Kind(IntEnum):
 
 
 class Prefix(Enum):
-    """Where a space is put before text, so that a first word is spelled like any other."""
+    """Where a space is added before text: SentencePiece's dummy prefix, or `add_prefix_space`."""
 
     NEVER = "never"
     ALWAYS = "always"  # at the start and after each special token
@@ -34,11 +34,11 @@ class Prefix(Enum):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Vocabulary:
-    """Byte-level BPE if there is a `splitter`, else SentencePiece's BPE over characters."""
+    """Byte-level BPE if there is a `pre_tokenizer`, else SentencePiece's BPE over characters."""
 
     tokens: Sequence[str]
     kinds: Sequence[int]
-    splitter: Splitter | None = None
+    pre_tokenizer: PreTokenizer | None = None
     merges: Sequence[str] | None = None
     """Pairs such as "t he", in the order that they merge. Without them, `scores` decide."""
     scores: Sequence[float] = ()
@@ -71,7 +71,7 @@ def list_tokens(tokens: Mapping[int, str]) -> tuple[list[str], list[int]]:
     if not 0 <= min(tokens) <= max(tokens) < _MOST_TOKENS:
         raise ValueError(f"token ids run from {min(tokens)} to {max(tokens)}")
     ids = range(max(tokens) + 1)
-    normal, unused = int(Kind.NORMAL), int(Kind.UNUSED)
+    normal, unused = int(TokenType.NORMAL), int(TokenType.UNUSED)
     return (
         [tokens[index] if index in tokens else padding_token(index) for index in ids],
         [normal if index in tokens else unused for index in ids],

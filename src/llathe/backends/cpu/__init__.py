@@ -1,4 +1,4 @@
-"""The CPU back end: a graph becomes a table of generated kernels, which a pool of threads walks."""
+"""The CPU back end: compiles a graph to a table of JIT kernels, which a thread pool runs."""
 
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
 from llathe.backends.cpu.kernels.worker import serve
@@ -16,6 +16,8 @@ MOST_THREADS = 4096
 
 
 class CpuBackend:
+    """Runs graphs on `threads` threads, with the best tier that passes its self-test, or `tier`."""
+
     page_size = PAGE_SIZE
 
     def __init__(self, threads: int | None = None, tier: str | None = None) -> None:
@@ -43,4 +45,5 @@ def variants(graph: Graph, settings: Settings, tier: Tier) -> dict[str, Variant]
 
 
 def assembly(graph: Graph, settings: Settings, tier: Tier) -> dict[str, str]:
+    """The assembly text of each kernel that `variants` names."""
     return {name: variant.assembly() for name, variant in variants(graph, settings, tier).items()}

@@ -1,4 +1,4 @@
-"""For each kernel: which variant a step runs, on how many items, with which of its arrays."""
+"""Launchers choose a kernel's variant, number of work items and arguments for each batch."""
 
 import math
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class ByRow(Launcher):
 
 @dataclass(frozen=True)
 class MatmulPlan:
-    """How a packed matrix multiplies: with which arithmetic, in `slices` of `blocks` each."""
+    """A matrix's arithmetic and its cache blocking: a row is `slices` slices of `blocks` blocks."""
 
     tier: Tier
     arithmetic: Arithmetic
@@ -68,6 +68,8 @@ class MatmulPlan:
 
 @dataclass(frozen=True)
 class Multiply(Launcher):
+    """Launches `matmul` over `pairs` pairs of panels, with a fused activation or gate."""
+
     plan: MatmulPlan
     rows: Rows
     pairs: int
@@ -103,6 +105,8 @@ class Multiply(Launcher):
 
 @dataclass(frozen=True)
 class RotateAndCache(Launcher):
+    """Launches `rotate_and_cache`, with one item for each token and KV head."""
+
     variant: Variant
     kv_heads: int
 

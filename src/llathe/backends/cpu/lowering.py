@@ -1,4 +1,4 @@
-"""From a graph to stages. Norms fuse into a matmul's input, and sums into its store."""
+"""Lowers a graph to stages, fusing norms into a matmul's input and residuals into its store."""
 
 import re
 from collections.abc import Hashable, Mapping

@@ -1,4 +1,4 @@
-"""One packed matrix that multiplies NumPy arrays, with no model around it."""
+"""A standalone packed matrix that multiplies NumPy arrays, for `llathe.ops`."""
 
 import os
 import threading
@@ -26,8 +26,8 @@ from llathe.jit import Tier, address_of
 _PREPARE, _MULTIPLY = columns_of(rows.prepare), columns_of(matmul.matmul)
 
 
-class _Crew:
-    """A pool and its buffer, shared by all matrices with the same settings, which take turns."""
+class _SharedPool:
+    """A thread pool and an activation buffer, shared by matrices with the same settings."""
 
     def __init__(self, tier: Tier, threads: int) -> None:
         self.pool, self.lock = Pool(tier, threads), threading.Lock()
@@ -40,11 +40,14 @@ class _Crew:
         return self._address
 
 
-_crews: WeakValueDictionary[Any, _Crew] = WeakValueDictionary()
+_shared_pools: WeakValueDictionary[Any, _SharedPool] = WeakValueDictionary()
 
 
 class Matrix:
-    """`data` [rows, row bytes] holds whole blocks of `layout`, which may reach past `columns`."""
+    """A quantized weight matrix [rows, columns], packed for the matmul kernel.
+
+    `data` [rows, row bytes] holds whole blocks of `layout`, which may reach past `columns`.
+    """
 
     def __init__(
         self, backend: CpuBackend, layout: type[Layout], data: Bytes, columns: int, compute: str
@@ -70,7 +73,7 @@ class Matrix:
 
         self._table, self._row_bytes = table, plan.token_bytes
         self._strides = rows.stride_of(columns), rows.stride_of(len(data))
-        self._crew = self._find_crew()
+        self._shared = self._find_pool()
 
     def multiply(self, x: Floats) -> Floats:
         """float32 [count, columns] to [count, rows]."""
@@ -81,20 +84,20 @@ class Matrix:
             x = np.pad(x, ((0, 0), (0, self._strides[0] - columns)))
         x = np.ascontiguousarray(x, np.float32)
         out = np.empty((count, self._strides[1]), np.float32)
-        if self._crew.pool.inherited:
-            self._crew = self._find_crew()
-        with self._crew.lock:
+        if self._shared.pool.inherited:
+            self._shared = self._find_pool()
+        with self._shared.lock:
             table = self._table(count)
-            prepared = self._crew.buffer(count * self._row_bytes + SLACK_BYTES)
+            prepared = self._shared.buffer(count * self._row_bytes + SLACK_BYTES)
             table[0, _PREPARE["x"]], table[0, _PREPARE["out"]] = address_of(x), prepared
             table[1, _MULTIPLY["activations"]], table[1, _MULTIPLY["out"]] = (
                 prepared,
                 address_of(out),
             )
-            self._crew.pool.run(table)
+            self._shared.pool.run(table)
         return np.ascontiguousarray(out[:, :height])
 
-    def _find_crew(self) -> _Crew:
+    def _find_pool(self) -> _SharedPool:
         tier, threads = self._backend.tier, self._backend.threads
         key = (tier, threads, os.getpid())
-        return _crews.get(key) or _crews.setdefault(key, _Crew(tier, threads))
+        return _shared_pools.get(key) or _shared_pools.setdefault(key, _SharedPool(tier, threads))

@@ -1,4 +1,4 @@
-"""Address space from the system: zeroed, aligned, and backed only where it is touched."""
+"""Anonymous memory mappings: zeroed, aligned, and committed only where they are touched."""
 
 import mmap
 import sys
@@ -17,7 +17,7 @@ _LINUX_NO_RESERVE = 0x4000
 
 
 def reserve(size: int, purpose: str, *, huge: bool = True) -> Bytes:
-    """`size` bytes, which return to the system with the last view of them.
+    """Map `size` bytes, which are unmapped when the last view of them is dropped.
 
     Huge pages spare a stream of weights a TLB miss every 4 KiB, where prefetchers also stop.
     """
@@ -40,7 +40,7 @@ def reserve(size: int, purpose: str, *, huge: bool = True) -> Bytes:
 
 
 class Recycler:
-    """Memory for results that are the caller's to keep, used again if the caller has not.
+    """Allocates arrays of logits, reusing the previous one if the caller has dropped it.
 
     malloc maps a large array afresh each time, and for a batch's logits the page faults take a
     sixth as long as the matmul.

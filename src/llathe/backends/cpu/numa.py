@@ -1,4 +1,4 @@
-"""Spreads memory over NUMA nodes, since any thread may claim any item. Linux only."""
+"""NUMA interleaving of weights and KV cache, since any thread may read any of them. Linux only."""
 
 import ctypes
 import os
@@ -37,7 +37,7 @@ def interleave(memory: Bytes, nodes: set[int]) -> bool:
 
 
 def _has_default_policy() -> bool:
-    """`numactl` shows here."""
+    """Whether no memory policy has been set, as `numactl` would."""
     try:
         with Path("/proc/self/numa_maps").open() as maps:
             return maps.readline().split()[1:2] == ["default"]

@@ -1,4 +1,4 @@
-"""The threads that run a step. The caller is one of them; the rest live in `worker.serve`."""
+"""The thread pool. The caller is thread 0, and the others run the `worker.serve` kernel."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from llathe.backends.cpu.kernels.worker import Column, Slot, dismiss, serve
+from llathe.backends.cpu.kernels.worker import Column, Slot, serve, shut_down
 from llathe.backends.cpu.memory import reserve
 from llathe.backends.cpu.threads import default_threads, refuse_throttling
 from llathe.backends.program import InterruptedStepError
@@ -32,7 +32,10 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
 
 
 class Pool:
-    """Threads do not survive a fork, so a child must make a new pool: see `inherited`."""
+    """Runs launch tables on `threads` threads, without the GIL.
+
+    Threads do not survive a fork, so a child must make a new pool: see `inherited`.
+    """
 
     def __init__(self, tier: Tier, threads: int) -> None:
         refuse_throttling()
@@ -52,7 +55,7 @@ class Pool:
             for thread in range(threads)
         )
         workers: list[threading.Thread] = []
-        stop = dismiss.specialize(tier).bind(block=control)
+        stop = shut_down.specialize(tier).bind(block=control)
         self.close = weakref.finalize(self, _close, self._process, control, stop, workers)
         # At exit the workers are left alone, as other threads and handlers may still run steps.
         self.close.atexit = False
@@ -70,7 +73,7 @@ class Pool:
         return self._process != os.getpid()
 
     def allow(self) -> None:
-        """Forget any earlier `abort`."""
+        """Clear the abort flag."""
         self._control[Slot.ABORT] = 0
 
     def abort(self) -> None:

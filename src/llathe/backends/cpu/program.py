@@ -1,4 +1,4 @@
-"""A model ready to run on the CPU: its packed weights, its KV cache, its table and its threads."""
+"""A compiled model on the CPU: its packed weights, KV cache, launch table and thread pool."""
 
 import threading
 from collections.abc import Iterator
@@ -81,7 +81,7 @@ class CpuProgram(Program):
 
 
 class _Angles:
-    """A rotation's cosines and sines by position, computed as far as they have been needed."""
+    """A RoPE table of cosines and sines [context, 2, pairs], filled as positions are reached."""
 
     def __init__(self, rotary: Rotary, context: int) -> None:
         shape = (round_up(context, PAGE_SIZE), 2, len(rotary.frequencies))
@@ -97,7 +97,7 @@ class _Angles:
 
 
 class _State:
-    """All the memory that the table points into. It holds no tensor, and so no open file."""
+    """All the memory that the launch table points into. It holds no tensor, and so no open file."""
 
     def __init__(self, lowering: Lowering, settings: Settings, tier: Tier, threads: int) -> None:
         arguments = [value for stage in lowering.stages for value in stage.arguments.values()]
@@ -134,7 +134,7 @@ class _State:
 
 
 def _allocate(tier: Tier, tensors: list[Tensor]) -> dict[Tensor, Bytes]:
-    """One stretch of memory with each matrix once, in the order that a step reads them."""
+    """One contiguous allocation with each matrix once, in the order that a step reads them."""
     sizes = {t: round_up(Packing.of_tensor(tier, t).bytes, CACHE_LINE) for t in tensors}
     memory = reserve(sum(sizes.values()), "the weights")
     spread(memory)

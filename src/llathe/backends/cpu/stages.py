@@ -1,4 +1,4 @@
-"""What a graph is lowered to: stages that name their memory before any of it exists."""
+"""A stage is one kernel launch. Its buffers are symbolic until the table allocates them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ UNLIMITED = 2**40
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory that passes from the stages that write it to those that read it, within a step."""
+    """An intermediate activation of one step, with `row_bytes` for each row."""
 
     row_bytes: int
     rows: Rows
@@ -43,7 +43,7 @@ Argument = int | Buffer | Weights | CacheLayer | Rotary | Floats
 
 
 class Launch(NamedTuple):
-    """How a kernel runs in one step."""
+    """One kernel launch: the compiled variant, its number of work items, and its arguments."""
 
     variant: Variant
     items: int
@@ -52,6 +52,8 @@ class Launch(NamedTuple):
 
 
 class Cost(NamedTuple):
+    """The bytes that a stage reads and the multiply-adds that it does, for profiles."""
+
     bytes: int = 0
     multiply_adds: int = 0
     operands: str = "f32"
@@ -82,7 +84,7 @@ class Launcher(ABC):
 
 @dataclass(frozen=True)
 class Stage:
-    """It writes the buffer in its argument `out`, and reads the buffers in the others."""
+    """One kernel launch in the plan. It writes its argument `out`, and reads its other buffers."""
 
     name: str
     launcher: Launcher

@@ -1,4 +1,4 @@
-"""A checked batch in the form that kernels take, and the division of its attention into items."""
+"""A batch's metadata as the kernels take it, and the division of its attention into work items."""
 
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ PARTIAL_BYTES = 2**26
 
 
 class Tasks(NamedTuple):
-    """The arguments of `attend` that say who attends to what."""
+    """The arguments of `attend` that list its query tiles, and how they are split by page."""
 
     address: int
     number: int
@@ -24,7 +24,7 @@ class Tasks(NamedTuple):
 
 
 class Step:
-    """It keeps alive every array whose address it hands out."""
+    """One batch's metadata. It keeps alive every array whose address it hands out."""
 
     def __init__(self, batch: Batch, threads: int, partials: int) -> None:
         self.batch, self.threads, self.partials = batch, threads, partials

@@ -1,4 +1,4 @@
-"""Stages as the table that the pool walks: their phases, their buffers' places, their launches."""
+"""The launch table: stages grouped into phases between barriers, with their buffers allocated."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,7 +19,10 @@ KEPT_SIZES = 256
 
 
 class Table:
-    """`locate` gives the address of any argument but a buffer. `result` is placed at each step."""
+    """Builds each step's launch table, with a row of int64 for each stage.
+
+    `locate` gives the address of any argument but a buffer. `result` is placed at each step.
+    """
 
     def __init__(
         self,

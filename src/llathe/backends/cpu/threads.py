@@ -1,4 +1,4 @@
-"""How many threads to compute on. One too many is far worse than one too few."""
+"""The default number of threads. One too many is far worse than one too few."""
 
 import ctypes
 import os
@@ -23,7 +23,7 @@ def default_threads() -> tuple[int, str]:
 
 
 def refuse_throttling() -> None:
-    """Windows keeps a process that it takes for background work on slow cores, at a low clock."""
+    """Opt out of Windows's power throttling, which keeps background processes on slow cores."""
     if sys.platform == "win32":
         # PROCESS_POWER_THROTTLING_STATE: version 1, decide on execution speed, and leave it alone.
         state, this_process, power_throttling = (ctypes.c_uint32 * 3)(1, 1, 0), -1, 4

@@ -1,4 +1,4 @@
-"""The tier that models run on: the best one that has passed its self-test on this machine."""
+"""Selects the instruction set tier: the best one that passes its self-test on this machine."""
 
 import hashlib
 import os
@@ -26,7 +26,7 @@ _WINDOWS_SIGNALS = {0xC0000005: "SIGSEGV", 0xC000001D: "SIGILL", 0xC0000096: "SI
 
 
 def trusted_tier(name: str | None = None) -> tuple[Tier, str]:
-    """Like `select_tier`, but past any tier that fails, with a warning."""
+    """Like `select_tier`, but skips any tier that fails its self-test, with a warning."""
     tier, reason = select_tier(name)
     while (result := _known_result(tier)) != PASSED:
         reason = f"{tier.name} failed its self-test: {result}"
@@ -37,7 +37,7 @@ def trusted_tier(name: str | None = None) -> tuple[Tier, str]:
 
 
 def run_self_test(tier: Tier, *, thorough: bool = False) -> str:
-    """PASSED, or what went wrong. An error says that there is no verdict either way.
+    """Test a tier in a child process: PASSED, or the failure. It raises if there is no verdict.
 
     Only what would happen again is remembered: LLVM also aborts for lack of memory.
     """
@@ -52,7 +52,7 @@ def run_self_test(tier: Tier, *, thorough: bool = False) -> str:
 
 
 def _run_child(tier: Tier, thorough: bool) -> tuple[list[str], str]:
-    """The lines that it printed, and a signal's name or another account of how it ended."""
+    """The child's lines of output, and how it ended: a signal's name, an error or a status."""
     if getattr(sys, "frozen", False) or "python" not in Path(sys.executable or "").name.lower():
         return [], "this program has no Python to start"
     command = [sys.executable, "-P", "-m", "llathe.backends.cpu.self_test", tier.name]
@@ -93,7 +93,7 @@ def _known_result(tier: Tier) -> str:
 
 
 def _entry(tier: Tier) -> str:
-    """A home folder may be shared by unlike machines, so the processor is part of the name."""
+    """The verdict's cache key. It names the processor, as unlike machines may share a home."""
     machine = compiler.host_triple(), compiler.host_processor(), sorted(compiler.host_features())
     key = repr((tier, machine, matmul.sources, compiler.VERSION))
     return f"self_test_{hashlib.sha256(key.encode()).hexdigest()[:24]}"

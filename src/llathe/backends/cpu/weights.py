@@ -1,4 +1,4 @@
-"""Matrices in the kernels' layout, packed from their tensors a megabyte at a time."""
+"""Weight packing: repacks tensors into the matmul's panel layout, a megabyte at a time."""
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor

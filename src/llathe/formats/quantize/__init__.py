@@ -1,4 +1,4 @@
-"""Float weights to GGUF's smaller types, while a model loads or on their way to a file."""
+"""Quantization of float weights to GGUF's types, at load or for writing a file."""
 
 from llathe.formats.quantize.convert import quantize_checkpoint
 from llathe.formats.quantize.mixes import MIXES, find_mix

@@ -1,4 +1,4 @@
-"""Which type each tensor gets. The rules are llama-quantize's, so that a name means one size."""
+"""Quantization mixes such as Q4_K_M: the type of each tensor, by llama-quantize's rules."""
 
 import re
 from dataclasses import dataclass
@@ -28,12 +28,14 @@ FALLBACKS = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
 
 @dataclass(frozen=True)
 class Mix:
+    """A mix's tensor types: `usual` for most matrices, and `output` for the LM head."""
+
     file_type: int
     """GGUF's `general.file_type`."""
     usual: TensorType
     output: TensorType
     boosted: TensorType
-    """For the values' and the MLP's last projections, in about half of the layers."""
+    """For attn_v, attn_qkv and ffn_down, in about half of the layers."""
 
     def type_of(self, tensor: Tensor, checkpoint: Checkpoint) -> TensorType:
         name = tensor.name

@@ -1,4 +1,4 @@
-"""Chooses the scales for 256 weights, which fall into sub-blocks with a grid of codes each.
+"""The scale search for a super-block of 256 weights. A grid is a sub-block's scale and zero.
 
 Each sub-block tries the grids around the one that just spans its weights, and keeps the one that
 loses least. Only grids that the type can store are tried. In the K types, scales are small integers
@@ -35,7 +35,7 @@ SUPER_BLOCK = 256
 
 @dataclass(frozen=True)
 class Scales:
-    """A value for each sub-block. All are whole multiples of `unit`, which F16 holds exactly."""
+    """A scale for each sub-block, each a whole multiple of the super-block's F16 `unit`."""
 
     unit: Value
     values: Value
@@ -69,7 +69,7 @@ def fit_offset_k(work: Work, floats: Pointer, codes: Pointer, top: int) -> tuple
 def fit_symmetric_k(work: Work, floats: Pointer, codes: Pointer) -> Scales:
     """Signed scales of 8 bits: a weight is `scale * (code - 32)`, in sub-blocks of 16."""
     search = _Search(work, floats, 16, 63)
-    sign, step = search.lean()
+    sign, step = search.symmetric_step()
     unit = _unit(step.max() / 118)
     stride = maximum(step * (0.3 / 32) / unit, 1)
     # Among 64 codes a wider grid costs little, and one of them will happen to suit 16 weights.
@@ -97,7 +97,7 @@ def fit_offset(work: Work, floats: Pointer, codes: Pointer) -> tuple[Value, Valu
 def fit_symmetric(work: Work, floats: Pointer, codes: Pointer) -> Value:
     """Signed scales that F16 holds, for blocks of 32: `scale * (code - 16)`."""
     search = _Search(work, floats, 32, 31)
-    sign, spanning = search.lean()
+    sign, spanning = search.symmetric_step()
     for wider in loop(-3, 13):
         step = sign * _unit(spanning * (1 + wider.to(f32) * (0.15 / 16)))
         search.attempt(step, constant(step.type, 16))
@@ -125,7 +125,7 @@ class _Search:
         self._least_error = Variable(constant(f32[lanes], float("inf")))
         self._step, self._zero = (Variable(constant(f32[lanes], 0)) for _ in range(2))
 
-    def lean(self) -> tuple[Value, Value]:
+    def symmetric_step(self) -> tuple[Value, Value]:
         """The sign and size of the step that spans the weights with zero at the middle code.
 
         Codes reach further below the middle than above, so the sign puts the largest weight there.
@@ -162,7 +162,7 @@ def _whole(x: Value, low: int, high: int) -> Value:
 
 
 def _unit(x: Value) -> Value:
-    """The next F16 from `x` up, and never zero. Small weights' units are coarse subnormals."""
+    """`x` rounded up to an F16, and never zero. Small weights' units are coarse subnormals."""
     x = maximum(x, 2.0**-24)
     half = to_half(x)
     return from_half(half + (from_half(half) < x).to(u16))

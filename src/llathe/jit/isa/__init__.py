@@ -1,4 +1,4 @@
-"""The tiers, one file a processor family, and the choice among them."""
+"""The instruction set tiers, one file for each processor family, and their detection."""
 
 import os
 
@@ -42,7 +42,7 @@ def best_tier(below: Tier | None = None) -> Tier:
 
 
 def plain_tier() -> Tier:
-    """For code that gains nothing from a tier's extensions, which need a self-test first."""
+    """The host's baseline vector tier, for code that needs no extension and so no self-test."""
     chosen, _ = select_tier()
     return chosen if chosen == GENERIC else _host_vectors()
 
@@ -75,5 +75,5 @@ def _forced(tier: Tier) -> Tier:
 
 
 def _emulated(tier: Tier) -> Tier:
-    """IEEE 754 fixes what the float primitives do, and the host's own are far faster."""
+    """`tier` emulated, but with the host's float instructions, whose results IEEE 754 fixes."""
     return tier.emulated(_host_vectors(), common.multiply_add, common.from_half, common.to_half)

@@ -1,4 +1,4 @@
-"""AArch64: NEON, and its two extensions for bytes."""
+"""AArch64 tiers: NEON, and its dotprod and i8mm extensions."""
 
 import ctypes
 import sys
@@ -40,7 +40,7 @@ def pause() -> None:
 
 @cache
 def host_features() -> frozenset[str]:
-    """From the system itself: LLVM's own answer leaves out these features, or is a guess."""
+    """The processor's features, from the operating system: LLVM omits or guesses these."""
     if sys.platform == "linux":
         read = ctypes.CDLL(None).getauxval
         read.restype, read.argtypes = ctypes.c_ulong, [ctypes.c_ulong]

@@ -1,4 +1,4 @@
-"""Primitives that LLVM spells alike for every processor that has the instruction."""
+"""Native primitives whose LLVM IR is the same on x86 and on Arm."""
 
 from llathe.jit.trace import define, tier
 from llathe.jit.types import f16, f32, u16

@@ -1,4 +1,4 @@
-"""x86-64, from AVX2 to AMX."""
+"""x86-64 tiers: AVX2, AVX-VNNI, AVX-512 and AMX."""
 
 import ctypes
 import sys
@@ -79,7 +79,7 @@ def add_bfloat_tiles(total: Tile, a: Tile, b: Tile) -> None:
 
 @cache
 def tiles_permitted() -> bool:
-    """Linux kills a process that touches a tile without having asked. Windows needs no asking.
+    """Ask Linux for permission to use AMX, without which it kills the process. Others allow it.
 
     The permission covers all threads and survives a fork. Old kernels, some sandboxes, and
     processes with a small signal stack are refused.

@@ -1,4 +1,4 @@
-"""A matmul's input in the form that its tiles read: [slice, token, block], quantized or not.
+"""Activation quantization: a matmul's input as its tiles read it, [slice, token, block].
 
 A slice is a few hundred columns. All tokens' parts of it lie together, so a tile walks memory in
 order. Quantization never looks beyond one block of one token, so a token's numbers are the same
@@ -32,7 +32,10 @@ SLACK_BYTES = 2**14
 
 @dataclass(frozen=True)
 class Activations:
-    """A block is `size` f32, or BF16 as u16; or `size` codes, their f32 scale, and their sums."""
+    """The format of one block of one token's activations.
+
+    A block is `size` f32, or BF16 as u16; or `size` codes, their f32 scale, and their sums.
+    """
 
     size: int
     type: Type = f32
@@ -103,7 +106,7 @@ class Activations:
 
 @dataclass(frozen=True)
 class PairedActivations(Activations):
-    """A block's codes are followed by an i16 factor for each two of them, and then as above.
+    """8-bit activations with an i16 factor for each pair of codes, stored after the codes.
 
     Two codes of one sign add up to 128 at most, so that their products with any unsigned bytes add
     up to an i16. Since each pair uses that whole range, this rounds less than plain 8 bits do.

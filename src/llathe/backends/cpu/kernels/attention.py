@@ -60,6 +60,8 @@ LOWEST = -3e38
 
 @dataclass(frozen=True)
 class Heads:
+    """An attention layer's shape: `group` query heads share each of `kv_heads` (GQA)."""
+
     kv_heads: int
     group: int
     page: HeadPage
@@ -81,11 +83,13 @@ class Heads:
 
 @dataclass(frozen=True)
 class Rotation:
+    """RoPE on the first `pairs` pairs of a head's columns."""
+
     pairs: int
     interleaved: bool
 
     def apply(self, x: Pointer, table: Pointer, out: Pointer, size: int, scale: float) -> None:
-        """Turn a head. Pairs always come out as (i, pairs + i), which no dot product can tell."""
+        """Rotate one head. Pairs come out as (i, pairs + i), which changes no dot product."""
         n = self.pairs
         for i, lanes in spans(n, tier().lanes):
             if self.interleaved:
@@ -118,7 +122,10 @@ def rotate_and_cache(
     rotation: Rotation,
     scale: float,
 ) -> None:
-    """An item is a token's KV head: cache its key and value, and write its queries to `out`."""
+    """Apply RoPE, and append keys and values to the KV cache.
+
+    An item is a token's KV head: cache its key and value, and write its queries to `out`.
+    """
     size, kv_width = heads.size, heads.kv_heads * heads.size
     scale *= 1 / heads.soft_cap if heads.soft_cap else LOG2_E
     key, value = work.scratch(f32, size), work.scratch(f32, size)
@@ -154,7 +161,7 @@ def _keep_finite(key: Pointer, source: Pointer, value: Pointer, size: int) -> No
 
 
 class Task(NamedTuple):
-    """Consecutive tokens of one sequence, as a row of i64."""
+    """A query tile: consecutive tokens of one sequence, stored as a row of i64."""
 
     first_token: Value
     tokens: Value
@@ -190,7 +197,7 @@ def attend(
     *,
     heads: Heads,
 ) -> None:
-    """An item is (task, KV head), and its results go to `out`.
+    """Flash attention. An item is (task, KV head), and its results go to `out`.
 
     If `split_pages` is not zero, an item is (task, KV head, one of that many pages), and its
     results go to `partials` [item, split_rows] for `merge_pages`.
@@ -245,7 +252,7 @@ def merge_pages(
     *,
     heads: Heads,
 ) -> None:
-    """An item is (task, KV head)."""
+    """Reduce `attend`'s per-page partials, as in flash-decoding. An item is (task, KV head)."""
     merged = work.scratch(f32, heads.partial_size)
     partials = partials.view(f32, split_pages, split_rows, heads.partial_size)
     for item in work.items():
@@ -258,7 +265,7 @@ def merge_pages(
 
 
 class _Segment:
-    """One page of one head, seen by a task whose first token is at slot `origin` of it or later."""
+    """One page of one head, for a task whose first token is at `origin`, from the page's start."""
 
     def __init__(
         self,
@@ -297,7 +304,7 @@ class _Segment:
                     scores[r, slot + offset].store(total[v, r])
 
     def weigh(self, row: Value, rows: int, scores: Pointer, fresh: Pointer) -> None:
-        """Turn scores into exp2(score - largest), noting the largest and the sum in `fresh`."""
+        """Softmax's numerators, exp2(score - largest). The largest and the sum go to `fresh`."""
         start, stop = self._strips(row, rows)
         for r in loop(rows):
             own, (first, last) = scores[r], self.visible(row + r, 1)
@@ -381,7 +388,7 @@ def _reset(heads: Heads, result: Pointer) -> None:
 
 
 def _merge(heads: Heads, result: Pointer, other: Pointer) -> None:
-    """Merging into a fresh result, or merging one in, copies exactly: the factors are 0 and 1."""
+    """Online softmax: merge the partial `other` into `result`. An empty side changes no bits."""
     size = heads.page.padded_size
     peaks = result[size].load().shuffle([0, 1], other[size].load())
     factors = exp2(peaks - peaks.max())
@@ -399,6 +406,7 @@ def _merge(heads: Heads, result: Pointer, other: Pointer) -> None:
 def _finish(
     heads: Heads, result: Pointer, out: Pointer, task: Task, head: Value, row: Value
 ) -> None:
+    """Divide a merged result by its sum of weights, and write it to the query's place in `out`."""
     token = out.view(f32, stride_of(heads.kv_heads * heads.group * heads.size))[
         task.first_token + row // heads.group
     ]

@@ -1,4 +1,4 @@
-"""The layout of weights that come as plain codes with an f32 scale a block, as in ONNX."""
+"""The layout of ONNX MatMulNBits weights: plain codes, with an f32 scale for each block."""
 
 from functools import cache
 

@@ -1,4 +1,4 @@
-"""The KV cache: how one head's keys and values lie in a page, in each cache type.
+"""The paged KV cache's memory layout, for one head in one page, in each cache type.
 
 Both are stored in strips that are 32 wide. A strip of keys is [head_size, 32 positions] and a
 strip of values [PAGE_SIZE, 32 columns]. So scores and outputs are both sums of scalar times
@@ -39,7 +39,10 @@ STRIP = 32
 
 @dataclass(frozen=True)
 class HeadPage:
-    """Keys, then values; for q8_0, then a half-float scale for each 32 columns of each."""
+    """One KV head's part of a page.
+
+    Keys, then values; for q8_0, then a half-float scale for each 32 columns of each.
+    """
 
     kv: str
     head_size: int

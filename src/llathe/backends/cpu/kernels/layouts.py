@@ -1,4 +1,4 @@
-"""How each weight type lies in memory, and how to read its numbers back.
+"""Packed weight layouts: the base classes that describe a weight type and unpack its blocks.
 
 At load, the rows of a matrix are interleaved in panels, four bytes at a time (two for half
 floats). A vector load then brings the same word of the same block from neighbouring rows, one row
@@ -70,12 +70,16 @@ class Layout:
 
 
 class FloatLayout(Layout, ABC):
+    """An unquantized type: F32, F16 or BF16."""
+
     @abstractmethod
     def weight(self, index: int) -> Value: ...
 
 
 class QuantizedLayout(Layout, ABC):
-    """weight = scale * part_scale * (code - zero) - minimum * part_minimum.
+    """A block-quantized type. A part is a sub-block with its own integer scale, as in K-quants.
+
+    weight = scale * part_scale * (code - zero) - minimum * part_minimum.
 
     A type has a `zero` or, where that is None, a minimum. Codes are signed if `zero` is 0. Types
     without parts leave out the two integer factors.
@@ -106,7 +110,7 @@ class QuantizedLayout(Layout, ABC):
 
 
 class RegroupedLayout(QuantizedLayout):
-    """For codes of 3, 5 or 6 bits, each of which a file spreads over two arrays.
+    """A type with codes of 3, 5 or 6 bits, which GGUF splits between two arrays.
 
     At load, 32 codes are regrouped into `width` words so that most lie whole in a byte, and only
     the rest are pieced together from the bits left over. That halves the work of reading them.

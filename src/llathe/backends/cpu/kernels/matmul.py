@@ -1,20 +1,21 @@
-"""out = activations @ weights.T for every weight type and token count.
+"""The matmul kernel: out [tokens, rows] = activations [tokens, columns] @ weights.T.
 
-Panels are taken in pairs from two places: gate and up, or the two halves of a matrix. A core
-draws a quarter more from two streams than from one. An item is a pair and a chunk of tokens.
+A panel is a run of interleaved weight rows. Panels are taken in pairs from two places: gate and up,
+or the two halves of a matrix. A core gets a quarter more bandwidth from two streams than from one.
+A work item is a pair and a chunk of tokens.
 
 A few tokens make one tile, which unpacks weights as they stream by. With more, a slice of a
-panel is unpacked once into the L1 cache, and all tokens run over that copy: see `turns`.
+panel is unpacked once into the L1 cache, and all tokens run over that copy: see `gemm`.
 """
 
 from collections.abc import Callable
 
 from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, Unpacked
-from llathe.backends.cpu.kernels.feeding import prefetching
+from llathe.backends.cpu.kernels.gemm import slice_gemm
 from llathe.backends.cpu.kernels.layouts import GROUPS, panel_rows
-from llathe.backends.cpu.kernels.operands import Operands
+from llathe.backends.cpu.kernels.operands import GemmSlice, Operands
+from llathe.backends.cpu.kernels.prefetch import prefetching
 from llathe.backends.cpu.kernels.rows import activate
-from llathe.backends.cpu.kernels.turns import Turn, turn_taker
 from llathe.graph import Activation
 from llathe.jit import (
     Index,
@@ -77,7 +78,10 @@ def matmul(
     activation: Activation | None,
     gated: bool,
 ) -> None:
-    """`tokens` is `rows` if those fit one tile, else None. `bias` and `residual` may be null."""
+    """Multiply, then apply the fused epilogue: bias, activation and residual, or a gate.
+
+    `tokens` is `rows` if those fit one tile, else None. `bias` and `residual` may be null.
+    """
     activations = activations.view(u8, rows, blocks, arithmetic.activations.bytes)
     operands = Operands(arithmetic, blocks, slices, pairs, (first, second), activations)
     height = panel_rows()
@@ -109,13 +113,14 @@ _Finish = Callable[[Value, Value, Pointer], None]
 
 
 def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int) -> None:
+    """The decoding path (GEMV): one register tile, with weights streamed from memory."""
     totals = work.scratch(f32, 2, tokens, panel_rows())
     ahead = WIDE_PREFETCH_BYTES if tier().lanes >= 16 else PREFETCH_BYTES
 
     def streaming(panel_block: Pointer, upcoming: Pointer) -> list[Unpacked]:
         return prefetching(operands.unpack(panel_block), upcoming, operands.block_bytes)
 
-    def together(pair: Value, piece: Value) -> None:
+    def both_panels(pair: Value, piece: Value) -> None:
         """One or two tokens leave registers for both panels, and need them to hide latency."""
         panels = [operands.weights(side, pair, piece) for side in range(2)]
 
@@ -124,7 +129,7 @@ def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int) ->
 
         operands.tile([totals[0], totals[1]], piece, 0, tokens, groups, rolled=False)
 
-    def in_turn(pair: Value, piece: Value, side: Value) -> None:
+    def one_panel(pair: Value, piece: Value, side: Value) -> None:
         panel = operands.weights(side, pair, piece)
         upcoming = operands.weights(1 - side, pair, piece + side)
 
@@ -137,10 +142,10 @@ def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int) ->
         _clear(totals, 2 * tokens)
         for piece in loop(operands.slices):
             if tokens <= 2:
-                together(pair, piece)
+                both_panels(pair, piece)
             else:
                 for side in loop(2):
-                    in_turn(pair, piece, side)
+                    one_panel(pair, piece, side)
         for token in loop(tokens):
             finish(token, pair, totals[0, token].view(f32, tokens * panel_rows()))
 
@@ -148,9 +153,10 @@ def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int) ->
 def _many_tokens(
     work: Work, operands: Operands, finish: _Finish, rows: Value, chunks: Value
 ) -> None:
+    """The prefill path (GEMM): cache-blocked over chunks of tokens and slices of columns."""
     memory = work.scratch(f32, 2 * LONGEST_RUN, CHUNK_TOKENS, panel_rows())
     item, full_run = Variable(work.start), clamp(operands.slices // 2, SHORTEST_RUN, LONGEST_RUN)
-    with turn_taker(work, operands) as take, repeat() as go_on_while:
+    with slice_gemm(work, operands) as multiply, repeat() as go_on_while:
         go_on_while(item.value < work.stop)
         chunk, pair = item.value // operands.pairs, item.value % operands.pairs
         # Chunks differ by one token at most, so none is too short for the tiles.
@@ -160,10 +166,10 @@ def _many_tokens(
         room = (count + operands.arithmetic.token_unit - 1) & -operands.arithmetic.token_unit
         totals = memory.view(f32, room, panel_rows())
         _clear(totals, 2 * run * room)
-        for turn in loop(operands.slices * 2 * run):
-            weights, upcoming = (_weights(operands, pair, run, turn + ahead) for ahead in range(2))
-            piece, panel = turn // (2 * run), turn % (2 * run)
-            take(Turn(weights, upcoming, piece, start, count, totals[panel]))
+        for visit in loop(operands.slices * 2 * run):
+            weights, upcoming = (_weights(operands, pair, run, visit + ahead) for ahead in range(2))
+            piece, panel = visit // (2 * run), visit % (2 * run)
+            multiply(GemmSlice(weights, upcoming, piece, start, count, totals[panel]))
         for token in loop(count):
             for index in loop(run):
                 own = totals[2 * index, token].view(f32, room * panel_rows())
@@ -171,9 +177,9 @@ def _many_tokens(
         item.value += run
 
 
-def _weights(operands: Operands, first_pair: Value, run: Value, turn: Value) -> Pointer:
-    """Turns go through the panels of `run` pairs, then the slices, then on into the next run."""
-    panel, piece = turn % (2 * run), turn // (2 * run)
+def _weights(operands: Operands, first_pair: Value, run: Value, visit: Value) -> Pointer:
+    """The `visit`th slice, in the order: the panels of `run` pairs, then slices, then runs."""
+    panel, piece = visit % (2 * run), visit // (2 * run)
     pair = first_pair + select(piece == operands.slices, run, 0) + panel // 2
     return operands.weights(panel % 2, pair, piece % operands.slices)
 

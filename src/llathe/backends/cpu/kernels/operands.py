@@ -1,15 +1,34 @@
-"""A matmul's weights and activations, cut into slices of columns, and one tile over a slice."""
+"""Addressing of a matmul's weights and activations, which are cut into slices of columns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, Block, Unpacked
 from llathe.backends.cpu.kernels.layouts import GROUPS, panel_rows
 from llathe.jit import Index, Pointer, Value, f32, loop, tier, u8
 
 
+class GemmSlice(NamedTuple):
+    """One cache block of a GEMM: a slice of one weight panel, times a chunk of tokens."""
+
+    weights: Pointer
+    """[blocks, bytes], packed."""
+    upcoming: Pointer
+    """The next slice's weights, to prefetch."""
+    piece: Value
+    """The slice's index along the columns."""
+    start: Value
+    tokens: Value
+    """The chunk's first token, and how many it has."""
+    totals: Pointer
+    """The f32 accumulators: [tokens, panel rows]."""
+
+
 @dataclass(frozen=True)
 class Operands:
+    """A matmul's inputs: two streams of `pairs` weight panels each, and prepared activations."""
+
     arithmetic: Arithmetic
     blocks: int
     """In a slice."""
@@ -33,6 +52,7 @@ class Operands:
         return self.activations[piece, first].view(u8, *self.activations.shape[1:])
 
     def unpack(self, panel_block: Pointer) -> list[Unpacked]:
+        """One block of a panel, as lazy vectors for each of its groups of rows."""
         layout = self.arithmetic.layout
         return [self.arithmetic.unpack(layout(panel_block, group)) for group in range(GROUPS)]
 

@@ -1,8 +1,8 @@
-"""From a file's rows into panels, and single rows back out of them for embeddings."""
+"""Kernels that pack a file's weight rows into panels, and that read embedding rows back out."""
 
 from functools import cache
 
-from llathe.backends.cpu.kernels.arithmetic.floats import Floats
+from llathe.backends.cpu.kernels.arithmetic.floats import Fma
 from llathe.backends.cpu.kernels.layouts import Layout, panel_rows
 from llathe.backends.cpu.kernels.rows import stride_of
 from llathe.jit import Pointer, Value, Work, f32, i64, kernel, loop, tier, u8, u16, u32
@@ -12,7 +12,10 @@ from llathe.jit import Pointer, Value, Work, f32, i64, kernel, loop, tier, u8, u
 def pack(
     work: Work, rows: Pointer, panels: Pointer, blocks: Value, *, layout: type[Layout]
 ) -> None:
-    """An item is a row of `rows` [?, blocks, bytes]; `panels` is [?, blocks, bytes, panel rows]."""
+    """Interleave rows into panels.
+
+    An item is a row of `rows` [?, blocks, bytes]; `panels` is [?, blocks, bytes, panel rows].
+    """
     height = panel_rows()
     for row in work.items():
         for block in loop(blocks):
@@ -47,7 +50,7 @@ def embed(
         row = indices.view(i64)[token].load()
         for block in loop(blocks):
             source = panels.view(u8, blocks, layout.bytes * height)[row // height, block]
-            weights = Floats(layout).unpack(layout(source, row % height // lanes)).weights
+            weights = Fma(layout).unpack(layout(source, row % height // lanes)).weights
             for column in range(layout.size):
                 columns[column].store(weights.at(column))
             target = out.view(f32, stride_of(blocks * layout.size))[token, block * layout.size]

@@ -1,4 +1,4 @@
-"""Kernels that take a row at a time: norms, a matmul's input, and sums. An item is a row."""
+"""Row-wise kernels: norms, activation quantization and elementwise operators. An item is a row."""
 
 import math
 from collections.abc import Callable
@@ -26,13 +26,13 @@ from llathe.jit import (
 )
 
 WIDE = 32
-"""Floats a turn of a loop: several registers, so that a sum is not one chain of latencies."""
+"""Floats in one iteration: several registers, so that a sum is not one chain of latencies."""
 ROW_UNIT = 64
 """A pair of the widest tier's panels."""
 
 
 def stride_of(width: int) -> int:
-    """Floats from a row to the next. Matmuls write whole panels, so rows end in unused padding."""
+    """The row stride in floats. Matmuls write whole panels, so rows end in unused padding."""
     return math.ceil(width / ROW_UNIT) * ROW_UNIT
 
 
@@ -51,6 +51,8 @@ def activate(activation: Activation | None, x: Value) -> Value:
 
 @dataclass(frozen=True)
 class Normalization:
+    """RMSNorm over `size` columns, or LayerNorm if `centered`."""
+
     size: int
     epsilon: float
     centered: bool
@@ -120,7 +122,7 @@ def prepare(
 def combine(
     work: Work, left: Pointer, right: Pointer, out: Pointer, *, width: int, multiply: bool
 ) -> None:
-    """The sum or the product of two rows, for where no matmul could take it into its store."""
+    """The elementwise sum or product of two rows, for when it cannot fuse into a matmul."""
     left, right, out = (array.view(f32, stride_of(width)) for array in (left, right, out))
     for row in work.items():
         for column, lanes in spans(width, WIDE):
@@ -130,6 +132,7 @@ def combine(
 
 @kernel
 def soft_cap(work: Work, x: Pointer, out: Pointer, *, width: int, cap: float) -> None:
+    """out = cap * tanh(x / cap)."""
     x, out = x.view(f32, stride_of(width)), out.view(f32, stride_of(width))
     for row in work.items():
         for column, lanes in spans(width, WIDE):
@@ -138,6 +141,7 @@ def soft_cap(work: Work, x: Pointer, out: Pointer, *, width: int, cap: float) ->
 
 @kernel
 def gather(work: Work, indices: Pointer, x: Pointer, out: Pointer, *, width: int) -> None:
+    """out[row] = x[indices[row]]."""
     x, out = x.view(f32, stride_of(width)), out.view(f32, stride_of(width))
     for row in work.items():
         source = x[indices.view(i64)[row].load()]

@@ -1,4 +1,4 @@
-"""The thread pool's loop, generated like any other kernel, so that a step never needs the GIL.
+"""The worker threads' scheduling loop, compiled like any kernel so that a step needs no GIL.
 
 A step is a table of stages. Stages that do not depend on each other form a phase. Every item of
 every phase that the pool ever runs has a ticket number, and threads claim runs of tickets by
@@ -76,6 +76,8 @@ class Slot(IntEnum):
 
 
 class _Control:
+    """The pool's shared control block, as kernels access it."""
+
     def __init__(self, block: Pointer) -> None:
         self._slots = block.view(i64)
 
@@ -101,7 +103,7 @@ class _Control:
                 call(self.plain(Slot.WAKE).load(), lock)
 
     def open_next_phase(self) -> None:
-        """Or, past the last stage or after an abort, tell the caller that the step is over."""
+        """Publish the next phase's items or, at the end or after an abort, finish the step."""
         first = self.plain(Slot.STAGE_LIMIT).load()
         with when(self.plain(Slot.TIMED).load() != 0):
             places = self.plain(Slot.STARTED_AT), self.cell(first - 1, Column.ENDED_AT)
@@ -141,7 +143,7 @@ class _Control:
 
 @kernel
 def serve(work: Work, block: Pointer, thread: Value, scratch: Pointer) -> None:
-    """Thread 0 starts a step and works until it is over. The others work until the pool closes."""
+    """The worker loop. Thread 0 runs one step and returns; the others run until the pool closes."""
     control = _Control(block)
     threads = control.plain(Slot.THREADS).load()
     leave = Atomic(block.view(i64)[select(thread == 0, Slot.FINISHED, Slot.CLOSED)])
@@ -163,16 +165,16 @@ def serve(work: Work, block: Pointer, thread: Value, scratch: Pointer) -> None:
         with when(ticket >= limit):
             pause()
             spins.value += 1
-            tired = Variable(spins.value > control.plain(Slot.SPINS).load())
+            spun_out = Variable(spins.value > control.plain(Slot.SPINS).load())
             with when(spins.value % SPINS_IN_STEP == 0):
-                tired.value |= control[Slot.DONE].load() < limit
-            with when(tired.value):
+                spun_out.value |= control[Slot.DONE].load() < limit
+            with when(spun_out.value):
                 _sleep(control, thread, leave)
                 spins.value = 0
 
 
 def _sleep(control: _Control, thread: Value, leave: Atomic) -> None:
-    """Say so first and look again, so that a wake-up cannot slip between the look and the sleep."""
+    """Block until woken. It sets its flag and then checks for work again, so no wake-up is lost."""
     asleep, lock = control.sleeper(thread)
     asleep.store(1)
     idle = control[Slot.NEXT_TICKET].load() >= control[Slot.TICKET_LIMIT].load()
@@ -185,7 +187,8 @@ def _sleep(control: _Control, thread: Value, leave: Atomic) -> None:
 
 
 @kernel
-def dismiss(work: Work, block: Pointer) -> None:
+def shut_down(work: Work, block: Pointer) -> None:
+    """Mark the pool closed, and wake every worker so that it returns."""
     control = _Control(block)
     control[Slot.CLOSED].store(1)
     control.wake(control.plain(Slot.THREADS).load())

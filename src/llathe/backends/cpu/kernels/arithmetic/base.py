@@ -1,4 +1,4 @@
-"""What every arithmetic offers a matmul, and how their operands are handed over."""
+"""The interface between the matmul and its microkernels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from llathe.jit import Index, Pointer, Registers, Tier, Value, i16, i32, loop, t
 
 WIDEST_TILE = 8
 """Sixteen sums hide any multiplier's latency. More would only add kernels to compile."""
-LEAD_TILE = 4
+UNPACKING_TILE = 4
 """The most tokens that leave registers for unpacking long blocks."""
 
 
@@ -25,7 +25,7 @@ class Vectors(NamedTuple):
 
 
 class Unpacked(NamedTuple):
-    """A block of weights as a tile consumes it, straight from its layout or from a copy."""
+    """One block of a group of weight rows, as lazy vectors that are ready to multiply."""
 
     weights: Vectors
     """What is multiplied with each four bytes of activations."""
@@ -47,6 +47,7 @@ Totals = Mapping[tuple[int, int], Pointer]
 
 @contextmanager
 def in_registers(totals: Totals) -> Iterator[Registers]:
+    """Load accumulators into registers, and store them back at the end of the `with` block."""
     total = Registers()
     for cell, place in totals.items():
         total[cell] = place.load(tier().lanes)
@@ -57,6 +58,8 @@ def in_registers(totals: Totals) -> Iterator[Registers]:
 
 @dataclass(frozen=True)
 class Arithmetic(ABC):
+    """A matmul microkernel for one weight `layout`: how to unpack blocks and accumulate them."""
+
     layout: type[Any]
     token_unit: ClassVar[int] = 1
     """Totals are written for a multiple of this many tokens."""
@@ -78,14 +81,15 @@ class Arithmetic(ABC):
         """
 
     def for_single_tile(self, tokens: int) -> "Arithmetic":
-        """An arithmetic with the same activations and the same results, if that is faster."""
+        """The microkernel for a batch of one tile: this, or a faster one with the same results."""
         return self
 
     def cell_registers(self, tier: Tier) -> int:
-        """What the sums of one group and one token take."""
+        """The accumulator registers for one group of rows and one token."""
         return 1
 
     def widest_tile(self, tier: Tier) -> int:
+        """The most tokens in a register tile that does not spill."""
         return self._tokens_that_fit(tier, self.spare_registers)
 
     def single_tile(self, tier: Tier) -> int:
@@ -94,7 +98,7 @@ class Arithmetic(ABC):
         A few spills cost less than a second tile.
         """
         fitting = self._tokens_that_fit(tier, Arithmetic.spare_registers)
-        return fitting if self.layout.size <= 32 else LEAD_TILE
+        return fitting if self.layout.size <= 32 else UNPACKING_TILE
 
     def _tokens_that_fit(self, tier: Tier, spare: int) -> int:
         """In the registers that the weights and the `spare` ones leave."""
@@ -126,4 +130,5 @@ def bytes_of(read: Callable[[int], Value]) -> Callable[..., Value]:
 
 
 def steps_of(stop: int, step: int, rolled: bool) -> Iterable[Index]:
+    """A run-time loop if `rolled`, and otherwise a range that is unrolled while tracing."""
     return loop(0, stop, step) if rolled and stop > step else range(0, stop, step)

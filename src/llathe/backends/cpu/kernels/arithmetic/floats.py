@@ -1,4 +1,4 @@
-"""Sums in f32, which stay in registers from block to block."""
+"""Floating-point microkernels, with f32 accumulators that stay in registers across blocks."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -43,8 +43,8 @@ def outer_product(
 
 
 @dataclass(frozen=True)
-class Floats(Arithmetic):
-    """Weights become f32 in registers, and activations stay as they are."""
+class Fma(Arithmetic):
+    """f32 multiply-adds: weights are dequantized in registers, and activations stay f32."""
 
     add = staticmethod(_add_product)
 
@@ -86,8 +86,8 @@ class Floats(Arithmetic):
 
 
 @dataclass(frozen=True)
-class BfloatPairs(Floats):
-    """BF16 weights as they are, times activations that are rounded to BF16."""
+class Vdpbf16ps(Fma):
+    """AVX-512 BF16: BF16 weights times activations that are rounded to BF16."""
 
     add = staticmethod(add_bfloat_pairs)
 

@@ -1,4 +1,4 @@
-"""Codes times quantized activations: exact sums in integers, and floats touched once a block."""
+"""The base of the integer microkernels: exact integer dot products, scaled once a block."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -42,7 +42,10 @@ from llathe.jit import (
 
 @dataclass(frozen=True)
 class Integers(Arithmetic):
-    """Subclasses say how a tier multiplies. A run is a stretch of steps that share one sum."""
+    """Quantized weights times quantized activations. A subclass supplies the instruction.
+
+    A step is one multiply instruction, and a run is a series of steps into one accumulator.
+    """
 
     layout: type[QuantizedLayout]
     activation_type: ClassVar[Type] = i8
@@ -93,7 +96,7 @@ class Integers(Arithmetic):
         return run if factor is None else run * factor
 
     def holds_totals(self, tier: Tier) -> bool:
-        """Whether totals get registers too. They are touched once a block, so mostly they don't."""
+        """Whether the f32 totals stay in registers. Mostly not, as they change once a block."""
         return False
 
     def cell_registers(self, tier: Tier) -> int:

@@ -1,4 +1,7 @@
-"""This machine's limits, measured by the same compiler and thread pool that run models."""
+"""The CPU's roofline: its peak memory bandwidth and multiply-add rates.
+
+They are measured with the same compiler and thread pool that run models.
+"""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llathe.backends.cgroups import memory_limit
-from llathe.backends.cpu.kernels import limits as kernels
+from llathe.backends.cpu.kernels import roofline as kernels
 from llathe.backends.cpu.kernels.worker import Column
 from llathe.backends.cpu.memory import reserve
 from llathe.backends.cpu.pool import Pool
@@ -28,7 +31,7 @@ MULTIPLY_ITEMS_PER_THREAD = 512
 
 
 def measure_limits(tier: Tier, threads: int) -> Limits:
-    """Takes about a second."""
+    """Measure bytes and multiply-adds a second on `threads` threads. It takes about a second."""
     with closing(Pool(tier, threads)) as pool:
         tiled = ("int8", "bf16") if tier.has(add_byte_tiles) else ()
         rates = {

@@ -1,6 +1,7 @@
-"""Splitters: the patterns that cut text into words before byte-level BPE merges each word.
+"""Pre-tokenizers: the regular expressions that cut text into words before byte-level BPE.
 
-A GGUF file only names its splitter, so the patterns behind the names are kept here.
+A GGUF file only names its pre-tokenizer, in `tokenizer.ggml.pre`, so the patterns behind the names
+are kept here. Users override the name with the `splitter` option.
 """
 
 import hashlib
@@ -13,14 +14,14 @@ from llathe.errors import ModelError, RequestError
 
 
 @dataclass(frozen=True)
-class Splitter:
-    """Each pattern in turn cuts every word into its matches and the stretches between them."""
+class PreTokenizer:
+    """A series of patterns. Each cuts every word into its matches and the text between them."""
 
     patterns: tuple[str, ...]
-    whole_words: bool = False
+    ignore_merges: bool = False
     """A word that is itself a token is taken without merging."""
     wants_bos: bool = False
-    """What to assume when the file does not say."""
+    """Whether to add a BOS token, when the file does not say."""
 
     def split(self, text: str) -> list[str]:
         words = [text]
@@ -51,20 +52,22 @@ _CASED = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 # As in llama.cpp, the spaces in this range are left out of it.
 _ASIAN = r"(?V1)[[\u0800-\u9fa5\uac00-\ud7ff]--\s]+"
 
-SPLITTERS = {
-    "gpt-2": Splitter((GPT2_WORDS,)),
-    "llama-bpe": Splitter(
+PRE_TOKENIZERS = {
+    "gpt-2": PreTokenizer((GPT2_WORDS,)),
+    "llama-bpe": PreTokenizer(
         (rf"{_LETTERS}|{DIGIT}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}",),
-        whole_words=True,
+        ignore_merges=True,
         wants_bos=True,
     ),
-    "dbrx": Splitter((rf"{_LETTERS}|{DIGIT}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}",)),
-    "qwen2": Splitter((rf"{_LETTERS}|{DIGIT}|{_SYMBOLS}[\r\n]*|{_SPACES}",)),
-    "starcoder": Splitter((DIGIT, GPT2_WORDS)),
-    "tekken": Splitter(
-        (rf"(?V1){_CASED}|{DIGIT}|{_SYMBOLS}[\r\n/]*|{_SPACES}",), whole_words=True, wants_bos=True
+    "dbrx": PreTokenizer((rf"{_LETTERS}|{DIGIT}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}",)),
+    "qwen2": PreTokenizer((rf"{_LETTERS}|{DIGIT}|{_SYMBOLS}[\r\n]*|{_SPACES}",)),
+    "starcoder": PreTokenizer((DIGIT, GPT2_WORDS)),
+    "tekken": PreTokenizer(
+        (rf"(?V1){_CASED}|{DIGIT}|{_SYMBOLS}[\r\n/]*|{_SPACES}",),
+        ignore_merges=True,
+        wants_bos=True,
     ),
-    "deepseek-coder": Splitter((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, DIGIT)),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, DIGIT)),
 }
 _ALIASES = {
     "gpt-2": "phi-2 mpt olmo jais trillion gigachat mellum a.x-4.0 exaone4 granite-docling",
@@ -74,7 +77,9 @@ _ALIASES = {
     "starcoder": "smollm refact command-r codeshell exaone minerva-7b mellum2",
     "tekken": "pixtral",
 }
-SPLITTERS |= {alias: SPLITTERS[name] for name in _ALIASES for alias in _ALIASES[name].split()}
+PRE_TOKENIZERS |= {
+    alias: PRE_TOKENIZERS[name] for name in _ALIASES for alias in _ALIASES[name].split()
+}
 
 _FINGERPRINTS = {
     "822300499901dffb": "gpt-2",
@@ -86,7 +91,7 @@ _FINGERPRINTS = {
     "88328122cc0b2ef1": "smollm",
 }
 
-# Every two splitters above cut this differently, unless their patterns are the same.
+# Every two pre-tokenizers above cut this differently, unless their patterns are the same.
 _PROBE = "It's THEY'RE camelCase 1234567 x86 3.14 (a_b)!\n/c;\r\n\n  \t d   é 漢字。😀  \n "
 
 
@@ -95,35 +100,40 @@ def fingerprint(tokens: Sequence[str]) -> str:
     return hashlib.sha256(ascii(list(tokens[2000:6000])).encode()).hexdigest()[:16]
 
 
-def find_splitter(declared: str | None, tokens: Sequence[str]) -> Splitter:
-    """The splitter that a model names, or else the one that its tokens are known to need."""
+def find_pre_tokenizer(declared: str | None, tokens: Sequence[str]) -> PreTokenizer:
+    """The pre-tokenizer that a file declares, or else the one recognised from its tokens."""
     if declared in (None, "", "default"):
         name = _FINGERPRINTS.get(fingerprint(tokens))
         problem = "names no splitter and its vocabulary is not a known one"
     else:
         name = declared
         problem = f"names the unknown splitter {declared!r} (tokenizer.ggml.pre)"
-    if name not in SPLITTERS:
+    if name not in PRE_TOKENIZERS:
         raise ModelError(
             f"the model {problem}; choose one with --splitter or splitter=: {_names()}"
         )
-    return SPLITTERS[name]
+    return PRE_TOKENIZERS[name]
 
 
-def chosen_splitter(name: str) -> Splitter:
-    if not isinstance(name, str) or name not in SPLITTERS:
+def named_pre_tokenizer(name: str) -> PreTokenizer:
+    """The pre-tokenizer that the user's `splitter` option names."""
+    if not isinstance(name, str) or name not in PRE_TOKENIZERS:
         raise RequestError(f"unknown splitter {name!r}; the splitters are {_names()}")
-    return SPLITTERS[name]
+    return PRE_TOKENIZERS[name]
 
 
-def splitter_name(splitter: Splitter) -> str:
-    """GGUF's name for a splitter that behaves like this one, however its patterns are spelled."""
-    words = splitter.split(_PROBE)
-    alike = [name for name, known in SPLITTERS.items() if known.split(_PROBE) == words]
+def gguf_name(pre_tokenizer: PreTokenizer) -> str:
+    """The GGUF name of the pre-tokenizer that behaves like this one, whatever its patterns."""
+    words = pre_tokenizer.split(_PROBE)
+    alike = [name for name, known in PRE_TOKENIZERS.items() if known.split(_PROBE) == words]
     if not alike:
-        raise ModelError(f"no GGUF splitter is known for the patterns {list(splitter.patterns)}")
-    return min(alike, key=lambda name: SPLITTERS[name].whole_words != splitter.whole_words)
+        raise ModelError(
+            f"no GGUF splitter is known for the patterns {list(pre_tokenizer.patterns)}"
+        )
+    return min(
+        alike, key=lambda name: PRE_TOKENIZERS[name].ignore_merges != pre_tokenizer.ignore_merges
+    )
 
 
 def _names() -> str:
-    return ", ".join(sorted(SPLITTERS))
+    return ", ".join(sorted(PRE_TOKENIZERS))

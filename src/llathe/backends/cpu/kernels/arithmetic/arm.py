@@ -1,4 +1,4 @@
-"""Integer arithmetics for Arm, whose byte multiplies take both operands as signed."""
+"""Integer microkernels for Arm NEON, whose byte multiplies take both operands as signed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,8 +28,8 @@ from llathe.jit import (
 
 
 @dataclass(frozen=True)
-class SignedQuads(Integers):
-    """Codes less their zero, times 8-bit activations, summed in 32 bits by the multiply itself."""
+class Sdot(Integers):
+    """Arm's dotprod (`sdot`): signed 8-bit codes times 8-bit activations, summed in 32 bits."""
 
     part_sum_type = f32
 
@@ -47,8 +47,8 @@ class SignedQuads(Integers):
 
 
 @dataclass(frozen=True)
-class ByteProducts(SignedQuads):
-    """Without a dot product: each byte's products have a sum of their own, in 16 bits."""
+class Smlal(Sdot):
+    """Plain NEON (`smlal`): each byte lane accumulates its own products in 16 bits."""
 
     @property
     def longest_run(self) -> int:
@@ -71,15 +71,15 @@ class ByteProducts(SignedQuads):
 
 
 @dataclass(frozen=True)
-class Octets(SignedQuads):
-    """Two tokens times two rows over eight columns: twice the products in an instruction.
+class Smmla(Sdot):
+    """Arm's i8mm (`smmla`): 2 tokens by 2 rows over 8 columns, twice `sdot`'s products.
 
     A group's four rows are two halves. Its operands come in twos, one for each half.
     """
 
     def for_single_tile(self, tokens: int) -> Arithmetic:
         # Below four tokens, rearranging the weights takes more instructions than it saves.
-        return self if tokens >= 4 else SignedQuads(self.layout)
+        return self if tokens >= 4 else Sdot(self.layout)
 
     def widest_tile(self, tier: Tier) -> int:
         return super().widest_tile(tier) // 2 * 2
@@ -95,9 +95,9 @@ class Octets(SignedQuads):
         pairs = range(0, len(tokens), 2)
         halves = list(product(range(len(groups)), range(2)))
         steps, zeros = groups[0].weights.length // self.layout.parts, constant(i32[4], 0)
-        squares = Registers()
+        sums_2x2 = Registers()
         for cell in product(halves, range(len(pairs))):
-            squares[cell] = zeros
+            sums_2x2[cell] = zeros
         for part in steps_of(self.layout.parts, 1, rolled):
             sums = dict.fromkeys(product(halves, range(len(pairs))), zeros)
             for octet in range(steps // 2):
@@ -116,10 +116,10 @@ class Octets(SignedQuads):
                 )
                 for p in range(len(pairs)):
                     cell = (g, half), p
-                    squares[cell] = pin(squares[cell] + self.widen(sums[cell], factor))
+                    sums_2x2[cell] = pin(sums_2x2[cell] + self.widen(sums[cell], factor))
         dots = Registers()
         for g, t in product(range(len(groups)), range(len(tokens))):
-            low, high = (squares[(g, half), t // 2] for half in range(2))
+            low, high = (sums_2x2[(g, half), t // 2] for half in range(2))
             dots[g, t] = low.shuffle(range(t % 2, 8, 2), high)
         return dots
 

@@ -1,4 +1,4 @@
-"""Hugging Face's tokenizer.json, which describes a tokenizer as a pipeline of steps."""
+"""Reads Hugging Face's tokenizer.json: its normalizer, pre-tokenizer, BPE model and BOS."""
 
 import json
 from collections.abc import Iterator
@@ -7,16 +7,16 @@ from typing import Any
 import regex
 
 from llathe.errors import ModelError
-from llathe.text.splitters import DIGIT, GPT2_WORDS, Splitter
-from llathe.text.vocabulary import Kind, Prefix, Vocabulary, list_tokens
+from llathe.text.pre_tokenizers import DIGIT, GPT2_WORDS, PreTokenizer
+from llathe.text.vocabulary import Prefix, TokenType, Vocabulary, list_tokens
 
 Json = dict[str, Any]
 
 _PREFIXES = {"always": Prefix.UNLESS_SPACED, "first": Prefix.FIRST, "never": Prefix.NEVER}
 
 
-def read_pipeline(pipeline: Json, splitter: Splitter | None) -> Vocabulary:
-    """A step that is not understood is refused. `splitter` overrides a byte-level one's own."""
+def read_tokenizer_json(pipeline: Json, pre_tokenizer: PreTokenizer | None) -> Vocabulary:
+    """The vocabulary, or a ModelError for an unknown step. `pre_tokenizer` overrides the file's."""
     model = pipeline["model"]
     if "merges" not in model or model.get("end_of_word_suffix"):
         raise ModelError(f"tokenizer.json has an unsupported {model.get('type', 'BPE')} model")
@@ -52,7 +52,7 @@ def read_pipeline(pipeline: Json, splitter: Splitter | None) -> Vocabulary:
             case _:
                 raise ModelError(f"tokenizer.json has an unsupported step: {json.dumps(step):.200}")
     if byte_level:
-        options["splitter"] = splitter or Splitter(
+        options["pre_tokenizer"] = pre_tokenizer or PreTokenizer(
             tuple(patterns), bool(model.get("ignore_merges"))
         )
     elif patterns or not escapes_spaces:
@@ -62,7 +62,7 @@ def read_pipeline(pipeline: Json, splitter: Splitter | None) -> Vocabulary:
     if not byte_level:
         for byte in range(256):
             if (index := model["vocab"].get(f"<0x{byte:02X}>")) is not None:
-                kinds[index] = Kind.BYTE
+                kinds[index] = TokenType.BYTE
     for step in _steps([pipeline.get("post_processor")]):
         if first := step.get("single", [{}])[0].get("SpecialToken"):
             options["roles"] = {"bos": step["special_tokens"][first["id"]]["ids"][0]}
@@ -80,5 +80,5 @@ def _steps(stages: list[Json | None]) -> Iterator[Json]:
 
 
 def _keeps_matches(split: Json) -> bool:
-    """The second form is used with patterns that match all of a text."""
+    """Whether a Split step keeps its matches as words. Inverted ones match all of a text."""
     return (split["behavior"], split["invert"]) in [("Isolated", False), ("Removed", True)]

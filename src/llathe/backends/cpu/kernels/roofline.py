@@ -1,4 +1,4 @@
-"""Kernels that do nothing but read or multiply, to find out how fast the machine can.
+"""Roofline microbenchmarks: kernels that only read memory, or only multiply.
 
 Each stores a result that depends on all of its work, so LLVM can leave none of it out.
 """
@@ -35,6 +35,8 @@ TILE_ROUNDS, TILE_SUMS = 256, 4
 
 
 class Multiplier(NamedTuple):
+    """One multiply-accumulate instruction, as a step in a dependency chain."""
+
     products: int
     """For each lane."""
     advance: Callable[[Value, Value, Value], Value]
@@ -72,7 +74,7 @@ def multipliers(tier: Tier) -> dict[str, Multiplier]:
 
 
 def chains(tier: Tier) -> int:
-    """Enough independent sums to hide any multiplier's latency, and too few to spill."""
+    """The number of independent accumulators: enough to hide latency, and too few to spill."""
     return tier.registers - 4
 
 

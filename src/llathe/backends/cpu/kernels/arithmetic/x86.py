@@ -1,4 +1,4 @@
-"""Integer arithmetics for x86, whose byte multiplies take one operand as unsigned."""
+"""Integer microkernels for x86, whose byte multiplies take one operand as unsigned."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -31,8 +31,8 @@ _WITH_PRODUCTS = 1 + GROUPS
 
 
 @dataclass(frozen=True)
-class BytePairs(Integers):
-    """Small codes times 8-bit activations, summed in 16 bits for as long as that is safe."""
+class Vpmaddubsw(Integers):
+    """AVX2's `vpmaddubsw`: codes of up to 6 bits times 8-bit activations, summed in 16 bits."""
 
     factor_copies = 2
     spare_registers = _WITH_PRODUCTS
@@ -56,8 +56,8 @@ class BytePairs(Integers):
 
 
 @dataclass(frozen=True)
-class ShortPairs(Integers):
-    """Any codes times 16-bit activations, on any processor.
+class Vpmaddwd(Integers):
+    """AVX2's `vpmaddwd`, or its portable form: any codes times 16-bit activations.
 
     Byte products of full-range codes saturate. The usual way round moves signs between the
     operands, which takes as many instructions as this does and keeps activations at 8 bits.
@@ -78,8 +78,8 @@ class ShortPairs(Integers):
 
 
 @dataclass(frozen=True)
-class Quads(Integers):
-    """Any codes times 8-bit activations, summed in 32 bits by the multiply itself."""
+class Vnni(Integers):
+    """VNNI (`vpdpbusd`): any codes times 8-bit activations, summed in 32 bits."""
 
     @property
     def offset(self) -> int:
@@ -112,10 +112,10 @@ class Quads(Integers):
 
 
 @dataclass(frozen=True)
-class ScaledPairs(Quads):
-    """Full-range codes times 8-bit activations, where no instruction sums four products.
+class ScaledVpmaddubsw(Vnni):
+    """`vpmaddubsw` for 8-bit codes and 8-bit activations, on processors without VNNI.
 
-    It takes three instructions for ShortPairs' four. The activations are so rounded that a byte
+    It takes three instructions for Vpmaddwd' four. The activations are so rounded that a byte
     multiply cannot saturate, and the one that widens its sums applies their pairs' factors.
     """
 

@@ -1,12 +1,12 @@
-"""Arithmetics for a tile unit. They say what its operands are; `turns` has the loops."""
+"""The operand formats of the Intel AMX microkernels. `amx_gemm` has their loops."""
 
 from dataclasses import dataclass, replace
 
 from llathe.backends.cpu.kernels.activations import Activations
+from llathe.backends.cpu.kernels.arithmetic.arm import Sdot
 from llathe.backends.cpu.kernels.arithmetic.base import Unpacked, Vectors, bytes_of
-from llathe.backends.cpu.kernels.arithmetic.floats import BfloatPairs
-from llathe.backends.cpu.kernels.arithmetic.signed import SignedQuads
-from llathe.backends.cpu.kernels.arithmetic.unsigned import Quads
+from llathe.backends.cpu.kernels.arithmetic.floats import Vdpbf16ps
+from llathe.backends.cpu.kernels.arithmetic.x86 import Vnni
 from llathe.backends.cpu.kernels.layouts import QuantizedLayout
 from llathe.jit import CACHE_LINE, TILE_HEIGHT, Tier, Value, even_and_odd, i8
 
@@ -14,17 +14,19 @@ DIGIT_BITS = 7
 
 
 @dataclass(frozen=True)
-class BfloatTiles(BfloatPairs):
+class AmxBf16(Vdpbf16ps):
+    """AMX-BF16 (`tdpbf16ps`), for any number of tokens."""
+
     token_unit = TILE_HEIGHT
 
     def single_tile(self, tier: Tier) -> int:
-        """The unit sums floats in an order of its own, so even one token must go through it."""
+        """AMX sums floats in an order of its own, so even one token must go through it."""
         return 0
 
 
 @dataclass(frozen=True)
-class ByteTiles(Quads):
-    """A few tokens go through vectors, and more through tiles. Both find the same integers."""
+class AmxInt8(Vnni):
+    """AMX-INT8 for prompts, and VNNI for a few tokens. Both give the same integers."""
 
     @property
     def activations(self) -> Activations:
@@ -32,13 +34,13 @@ class ByteTiles(Quads):
         return replace(super().activations, alignment=CACHE_LINE)
 
     @property
-    def digits(self) -> "Digits":
-        return Digits(self.layout, self.activations)
+    def digits(self) -> "AmxDigits":
+        return AmxDigits(self.layout, self.activations)
 
 
 @dataclass(frozen=True)
-class Digits(SignedQuads):
-    """What a tile multiplies: whole numbers that share one scale, as one or two digits in i8.
+class AmxDigits(Sdot):
+    """AMX-INT8's weight operand: integers that share one scale, as one or two i8 digits.
 
     A tile cannot scale a part of its sum. So in a block with parts, each code is multiplied by its
     part's scale, and the product, of up to 14 bits, is cut in two. Both digits then run at the

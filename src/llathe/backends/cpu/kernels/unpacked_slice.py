@@ -1,0 +1,60 @@
+"""A scratch copy of unpacked weights, so that all the tiles of a GEMM unpack them only once."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from llathe.backends.cpu.kernels.arithmetic.base import Unpacked, Vectors
+from llathe.backends.cpu.kernels.layouts import GROUPS
+from llathe.backends.cpu.kernels.operands import Operands
+from llathe.jit import Index, Pointer, Type, Value, Work, tier, u8
+
+
+class UnpackedSlice:
+    """One slice of a panel, unpacked in scratch memory: [block, vector, group, bytes]."""
+
+    def __init__(self, work: Work, operands: Operands) -> None:
+        blocks, sample = operands.blocks, operands.unpack(operands.streams[0])[0]
+        self._lengths = [vectors.length if vectors else 0 for vectors in sample]
+        self._types: dict[int, Type] = {}
+        self._memory = work.scratch(u8, blocks, sum(self._lengths), GROUPS, 4 * tier().lanes)
+
+    def record(self, block: Value, groups: list[Unpacked]) -> list[Unpacked]:
+        """Wrap `groups` so that each vector is also stored here when a tile reads it."""
+
+        def read(group: int, field: int, index: int) -> Value:
+            vectors = groups[group][field]
+            assert vectors
+            vector = vectors.at(index)
+            self._types[field] = vector.type
+            self._place(block, group, field, index).store(vector)
+            return vector
+
+        return self._groups(cache(read))
+
+    def fill(self, block: Value, groups: list[Unpacked]) -> None:
+        """Unpack and store a whole block."""
+        for group in self.record(block, groups):
+            for vectors in filter(None, group):
+                for index in range(vectors.length):
+                    vectors.at(index)
+
+    def replay(self, block: Value) -> list[Unpacked]:
+        """A block's groups, read from the stored copy."""
+        return self._groups(lambda *where: self._place(block, *where).load())
+
+    def weights(self, block: Value, index: Index) -> Pointer:
+        """[?, group, bytes], from the `index`th vector on."""
+        return self._memory[block, index]
+
+    def _groups(self, read: Callable[..., Value]) -> list[Unpacked]:
+        def vectors(group: int, field: int) -> Any:
+            length = self._lengths[field]
+            return Vectors(length, partial(read, group, field)) if length else None
+
+        fields = range(len(self._lengths))
+        return [Unpacked(*(vectors(group, field) for field in fields)) for group in range(GROUPS)]
+
+    def _place(self, block: Value, group: int, field: int, index: Index) -> Pointer:
+        place = self._memory[block, sum(self._lengths[:field]) + index, group]
+        return place.view(self._types[field])
