@@ -21,7 +21,9 @@ import hashlib
 import inspect
 import math
 import secrets
+import sys
 from collections.abc import Callable, Hashable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +52,7 @@ _SIGNATURE = ctypes.CFUNCTYPE(
 
 
 class Work:
-    """One call's share of a job: the items from `start` to `stop`, and private memory."""
+    """A kernel call's range of work items, `start` to `stop`, and its thread's scratch memory."""
 
     def __init__(self) -> None:
         self.start, self.stop = Value(i64, "%start"), Value(i64, "%stop")
@@ -69,6 +71,8 @@ class Work:
 
 
 class Kernel:
+    """A kernel's Python function, and its variants so far. `@kernel` makes one."""
+
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
         _, *parameters = inspect.signature(function).parameters.values()
@@ -111,7 +115,7 @@ class Variant:
         return self._address
 
     def trace(self) -> str:
-        """The kernel in LLVM's assembly."""
+        """The kernel's LLVM IR."""
         with tracing(self.tier) as trace:
             slots = Pointer("%arguments", i64)
             arguments = [
@@ -132,7 +136,7 @@ class Variant:
 
 
 class Call:
-    """A kernel with its arguments and scratch memory. It keeps the arrays among them alive."""
+    """A variant bound to its arguments and scratch memory. It keeps their arrays alive."""
 
     def __init__(self, variant: Variant, arguments: dict[str, int | NDArray[Any]]) -> None:
         values = [arguments[name] for name in variant.kernel.parameters]
@@ -170,13 +174,19 @@ def _load(variant: Variant) -> int:
     return _addresses[symbol]
 
 
-def _sources(function: Callable[..., None]) -> tuple[str, str] | None:
-    """Hashes of the code that a kernel may use: this package, and its own package or script.
+def _sources(function: Callable[..., None]) -> tuple[str, ...] | None:
+    """Hashes of the source that can shape a kernel: all of llathe, and the kernel's own program.
 
-    None if that code is in no file, as in the interpreter or an archive. Then nothing is cached.
+    None if that source is in no file, as in the interpreter or an archive. Then nothing is cached.
     """
-    language, own = Path(__file__), Path(inspect.getfile(function))
-    if not (language.is_file() and own.is_file()):
+    here, own = Path(__file__).absolute(), Path(inspect.getfile(function)).absolute()
+    if not (here.is_file() and own.is_file()):
         return None
-    in_package = own.with_name("__init__.py").exists()
-    return digest(language.parent), digest(own.parent if in_package else own)
+    return tuple(digest(source) for source in (here.parents[1], *_program_of(own)))
+
+
+def _program_of(file: Path) -> list[Path]:
+    """The top-level package that holds `file`, or else `file` and its imported neighbours."""
+    if packages := list(takewhile(lambda x: (x / "__init__.py").exists(), file.parents)):
+        return packages[-1:]
+    return [file, *sorted(x for x in file.parent.glob("*.py") if x.stem in sys.modules)]

@@ -1,4 +1,4 @@
-"""The KV cache: how one head's keys and values lie in a page, in each cache type.
+"""The paged KV cache's memory layout, for one head in one page, in each cache type.
 
 Both are stored in strips that are 32 wide. A strip of keys is [head_size, 32 positions] and a
 strip of values [PAGE_SIZE, 32 columns]. So scores and outputs are both sums of scalar times
@@ -8,6 +8,7 @@ vector, with nothing to add across lanes, and a head's page is read from its sta
 import math
 from dataclasses import dataclass
 
+from llathe.formats.tensor import LARGEST_BFLOAT, LARGEST_HALF
 from llathe.jit import (
     CACHE_LINE,
     Index,
@@ -34,13 +35,14 @@ PAGE_SIZE = 128
 """Positions in a page, which is also the segment of the softmax: long enough to amortize merging
 segments, and short enough that one head at 8,192 positions is work for 64 threads."""
 STRIP = 32
-LARGEST_HALF, LARGEST_BFLOAT = 65504.0, (2 - 2**-7) * 2.0**127
-"""An infinity in the cache would make NaN even of the queries that give it no weight."""
 
 
 @dataclass(frozen=True)
 class HeadPage:
-    """Keys, then values; for q8_0, then a half-float scale for each 32 columns of each."""
+    """One KV head's part of a page.
+
+    Keys, then values; for q8_0, then a half-float scale for each 32 columns of each.
+    """
 
     kv: str
     head_size: int
@@ -99,6 +101,7 @@ class HeadPage:
         return scales[column // STRIP, side, slot]
 
     def _encode(self, x: Value, scale_place: Pointer) -> Value:
+        """Values saturate, since a cached infinity would give NaN even at a weight of zero."""
         if self.kv == "f16":
             return _saturated_half(x)
         if self.kv == "bf16":
