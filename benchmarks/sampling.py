@@ -18,7 +18,7 @@ import numpy as np
 from llathe.engine.jobs import Generation
 from llathe.engine.options import Options
 from llathe.engine.requests import Generate
-from llathe.engine.sampler import Sampler
+from llathe.engine.sampling.sampler import Sampler
 from llathe.formats.source import open_checkpoint
 from llathe.text import TextStream, load_tokenizer
 
@@ -44,7 +44,7 @@ def whole_job(tokenizer, prompt, options):
     job = Generation(request, tokenizer, sys.maxsize, None)
 
     def accept(rows):
-        job.wanted += job.accept(rows)
+        job.next_output += job.process_logits(rows)
 
     return accept
 

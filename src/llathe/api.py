@@ -12,11 +12,12 @@ import numpy as np
 from llathe import models
 from llathe.backends import Settings, open_backend
 from llathe.engine.engine import Engine
-from llathe.engine.infilling import plan_infill
+from llathe.engine.infill import plan_infill
 from llathe.engine.jobs import Job
-from llathe.engine.loading import cache_budget, pool_size, read_checkpoint, weight_bytes
+from llathe.engine.loading import read_checkpoint, weight_bytes
 from llathe.engine.options import Options, flag, whole_number
 from llathe.engine.requests import Completion, Generate, Logits, Score, Token
+from llathe.engine.state.sizing import cache_budget, pool_size
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
 from llathe.text import load_tokenizer

@@ -16,10 +16,10 @@ from llathe import ModelError, RequestError, models
 from llathe.backends import InterruptedStepError, Settings, open_backend
 from llathe.engine.engine import Engine
 from llathe.engine.jobs import Scoring
-from llathe.engine.loading import cache_budget, pool_size, usable_memory
 from llathe.engine.options import Options
-from llathe.engine.pacing import GRACE_SECONDS
 from llathe.engine.requests import Completion, Generate, Score
+from llathe.engine.scheduling.watchdog import GRACE_SECONDS
+from llathe.engine.state.sizing import cache_budget, pool_size, usable_memory
 from llathe.engine.stream import Stream
 from llathe.formats.source import open_checkpoint
 from llathe.text import load_tokenizer
@@ -62,7 +62,8 @@ def program(checkpoint):
 
 @pytest.fixture
 def engine(checkpoint, program, monkeypatch):
-    monkeypatch.setattr("llathe.engine.pacing.STEP_SECONDS", 1e6)  # Load must not shrink chunks.
+    # Load must not shrink chunks.
+    monkeypatch.setattr("llathe.engine.scheduling.chunking.STEP_SECONDS", 1e6)
     engine = Engine(program, load_tokenizer(checkpoint), len(TOKENS), MAX_OUTPUTS, PAGES)
     with closing(engine):
         yield engine
@@ -157,7 +158,7 @@ def test_an_interrupted_step_is_run_again(engine, program):
 
 
 def related_requests(random, page):
-    """They branch off one text anywhere, and their few tokens make guesses often right."""
+    """They branch off one text anywhere, and their few tokens make drafts often right."""
     text = random.choices(range(4), k=2 * page + 40)
     for _ in range(14):
         tokens = text[: random.randint(1, len(text))] + random.choices(
@@ -200,7 +201,7 @@ def test_random_arrivals_and_cancels_in_a_tiny_pool_equal_the_runs_alone(engine,
     assert (status.running, status.waiting, status.used_pages) == (0, 0, 0)
     assert status.counters.cached_tokens and status.counters.accepted_tokens
     for request, stream, result in zip(requests, streams, results, strict=True):
-        engine._pool.forget()
+        engine._pool.clear_cache()
         assert stream in cancelled or result == outcome(engine.submit(plainly(request)))
 
 
@@ -271,7 +272,7 @@ def test_a_failed_step_loses_its_copies_and_nobody_reads_them(engine, program):
     with pytest.raises(MemoryError):
         list(engine.submit(request))
     first = outcome(engine.submit(request))
-    engine._pool.forget()
+    engine._pool.clear_cache()
     assert first == outcome(engine.submit(request))
 
 
@@ -437,7 +438,7 @@ def test_the_cache_budget_is_in_mebibytes_and_modest_by_default(checkpoint):
 def test_one_logit_that_is_not_finite_is_noticed(value, place):
     rows, job = np.zeros((3, 1024), np.float32)[:, :1000], Scoring(Score([1, 2, 3]))
     rows[1, 1:3] = 3e38, -3e38
-    assert job.accept(rows) == 3
+    assert job.process_logits(rows) == 3
     rows[place] = value
     with pytest.raises(ModelError, match="not finite"):
-        job.accept(rows)
+        job.process_logits(rows)

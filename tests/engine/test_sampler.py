@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from llathe import RequestError
-from llathe.engine.filters import FOLD_WIDTH, distribution, likeliest, log_probabilities
 from llathe.engine.options import Options
-from llathe.engine.sampler import Sampler
+from llathe.engine.sampling.filters import FOLD_WIDTH, distribution, log_probabilities, top_k
+from llathe.engine.sampling.sampler import Sampler
 
 UNFILTERED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 pytestmark = pytest.mark.filterwarnings("error")
@@ -135,7 +135,7 @@ def test_log_probability_matches_the_definition():
 @pytest.mark.parametrize("k", [1, 5, FOLD_WIDTH + 1, 9999])
 def test_the_likeliest_are_the_head_of_the_ranking(k):
     logits = np.random.default_rng(k).normal(0, 9, 3000).astype(np.float32).round()
-    assert likeliest(logits, k).tolist() == ranking(logits)[:k]
+    assert top_k(logits, k).tolist() == ranking(logits)[:k]
 
 
 @pytest.mark.parametrize("last_n", [-1, 0, 1, 10, 500])

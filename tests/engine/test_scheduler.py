@@ -5,8 +5,8 @@ from random import Random
 
 import pytest
 
-from llathe.engine.pages import PagePool
-from llathe.engine.scheduler import MOST_PROMPTS, Scheduler, Sequence
+from llathe.engine.scheduling.scheduler import MAX_PREFILLS, Scheduler, Sequence
+from llathe.engine.state.pages import PagePool
 
 PAGE, CONTEXT = 4, 40
 
@@ -17,32 +17,33 @@ class Rig:
         self.scheduler = Scheduler(self.pool, max_tokens, max_outputs)
         self.cache = {}
 
-    def add(self, tokens, wanted=None, **options):
-        sequence = Sequence(list(tokens), len(tokens) - 1 if wanted is None else wanted, **options)
+    def add(self, tokens, next_output=None, **options):
+        next_output = len(tokens) - 1 if next_output is None else next_output
+        sequence = Sequence(list(tokens), next_output, **options)
         self.scheduler.add(sequence)
         return sequence
 
     def run(self, chunk=8, interrupted=False):
-        """Run a plan, and check that each sequence then reads its own history in every slot."""
-        plan = self.scheduler.plan(chunk)
+        """Run a schedule, and check that each sequence then reads its own history in every slot."""
+        schedule = self.scheduler.schedule(chunk)
         for source, target in self.pool.copies:
             self.cache[target] = list(self.cache[source])
         self.pool.copies = []
-        texts = {s: s.tokens[: span.position] + span.tokens for s, span in plan.items()}
-        for sequence, span in plan.items():
+        texts = {s: s.tokens[: span.position] + span.tokens for s, span in schedule.items()}
+        for sequence, span in schedule.items():
             for p in range(span.position, len(texts[sequence])):
                 page = self.cache.setdefault(span.pages[p // PAGE], [None] * PAGE)
                 page[p % PAGE] = None if interrupted else texts[sequence][: p + 1]
-        for sequence, span in {} if interrupted else plan.items():
+        for sequence, span in {} if interrupted else schedule.items():
             for p in range(len(texts[sequence])):
                 assert self.cache[span.pages[p // PAGE]][p % PAGE] == texts[sequence][: p + 1]
-        return plan
+        return schedule
 
     def step(self, chunk=8):
-        plan = self.run(chunk)
-        for sequence, span in plan.items():
+        schedule = self.run(chunk)
+        for sequence, span in schedule.items():
             self.scheduler.commit(sequence, span, span.outputs)
-        return plan
+        return schedule
 
     def finish(self, tokens, **options):
         """Run one prompt alone, and say how much of it was cached."""
@@ -56,7 +57,7 @@ class Rig:
         """Each page is in exactly one place: tables, the cache, or the free list."""
         pool = self.pool
         users = Counter(page for sequence in self.scheduler.running for page in sequence.pages)
-        assert all(page.users == count for page, count in users.items())
+        assert all(page.ref_count == count for page, count in users.items())
         numbers = [page.number for page in (*users, *pool._cached)] + pool._freed
         assert sorted(numbers) == list(range(pool._touched))
         assert pool.available == pool.size - len(users)
@@ -67,7 +68,7 @@ class Rig:
 
 
 @pytest.mark.parametrize("seed", range(200))
-def test_random_arrivals_cancellations_guesses_and_interrupts_in_a_tiny_pool(seed):
+def test_random_arrivals_cancellations_drafts_and_interrupts_in_a_tiny_pool(seed):
     random = Random(seed)
     limits = [random.randint(*r) for r in ((10, 16), (0, 12), (1, 24), (1, 7))]
     rig, (_, _, max_tokens, max_outputs) = Rig(*limits), limits
@@ -79,19 +80,19 @@ def test_random_arrivals_cancellations_guesses_and_interrupts_in_a_tiny_pool(see
             texts.append((start + random.choices(range(3), k=CONTEXT))[:CONTEXT])
             count, scoring = random.randint(1, CONTEXT), random.random() < 0.2
             first = random.randrange(count) if scoring else count - 1
-            sequence = rig.add(texts[-1][:count], first, reuses=random.random() < 0.9)
+            sequence = rig.add(texts[-1][:count], first, use_cache=random.random() < 0.9)
             futures[sequence] = texts[-1][: count if scoring else random.randint(count, CONTEXT)]
             owed[sequence] = list(range(first, len(futures[sequence])))
         if owed and random.random() < 0.03:
             rig.scheduler.remove(sequence := random.choice(list(owed)))
             del owed[sequence]
 
-        plan = rig.run(random.randint(1, 30), interrupted := random.random() < 0.1)
-        assert bool(plan) == bool(owed)
-        assert all(span.tokens for span in plan.values())
-        assert sum(len(span.tokens) for span in plan.values()) <= max_tokens
-        assert sum(span.outputs for span in plan.values()) <= max_outputs
-        for sequence, span in {} if interrupted else plan.items():
+        schedule = rig.run(random.randint(1, 30), interrupted := random.random() < 0.1)
+        assert bool(schedule) == bool(owed)
+        assert all(span.tokens for span in schedule.values())
+        assert sum(len(span.tokens) for span in schedule.values()) <= max_tokens
+        assert sum(span.outputs for span in schedule.values()) <= max_outputs
+        for sequence, span in {} if interrupted else schedule.items():
             future, end, used = futures[sequence], span.position + len(span.tokens), 0
             for position in range(end - span.outputs, end):
                 if span.tokens[position - span.position] != future[position]:
@@ -101,7 +102,7 @@ def test_random_arrivals_cancellations_guesses_and_interrupts_in_a_tiny_pool(see
                 used += 1
             rig.scheduler.commit(sequence, span, used)
             ahead = future[len(sequence.tokens) :][: random.randint(0, 5)]
-            sequence.guesses = [token if random.random() < 0.7 else 9 for token in ahead]
+            sequence.draft = [token if random.random() < 0.7 else 9 for token in ahead]
             assert sequence.pending or not owed[sequence]
             if not owed[sequence]:
                 rig.scheduler.remove(sequence)
@@ -129,7 +130,7 @@ def test_a_flood_of_short_prompts_cannot_starve_a_long_one(pages):
 @pytest.mark.parametrize("limits", [{"max_tokens": 2}, {"max_outputs": 2}])
 def test_a_flood_of_answers_cannot_starve_a_prompt(limits):
     rig = Rig(pages=1000, **limits)
-    scored = rig.add([1] * 9, wanted=0)
+    scored = rig.add([1] * 9, next_output=0)
     for step in range(9):
         for n in range(2):
             rig.add([2 + 2 * step + n])
@@ -147,7 +148,7 @@ def test_the_cache_is_exact_to_the_token_on_every_branch():
         known = max(n for n in range(len(tokens)) for old in seen if old[:n] == tokens[:n])
         assert rig.finish(tokens) == known
         seen.append(tokens)
-    assert rig.finish(tokens, reuses=False) == 0
+    assert rig.finish(tokens, use_cache=False) == 0
 
 
 def test_eviction_takes_the_end_of_the_least_recently_used():
@@ -171,8 +172,8 @@ def test_memory_stays_within_the_budget_and_one_request(budget):
 
 def test_repeating_a_request_keeps_no_second_copy():
     rig = Rig()
-    for reuses in (True, True, False):
-        rig.finish(range(10), reuses=reuses)
+    for use_cache in (True, True, False):
+        rig.finish(range(10), use_cache=use_cache)
     assert rig.pool.cached == 3
 
 
@@ -214,16 +215,16 @@ def test_a_long_queue_is_admitted_a_few_at_a_time():
     for n in range(200):
         rig.add([n] * 9)
     rig.step()
-    assert len(rig.scheduler.running) == MOST_PROMPTS
+    assert len(rig.scheduler.running) == MAX_PREFILLS
 
 
 @pytest.mark.parametrize(
     ("streams", "prompts", "lengths"), [(2, 0, [4, 2]), (6, 0, [1] * 6), (1, 1, [1, 3])]
 )
-def test_guesses_only_fill_a_step_that_has_room(streams, prompts, lengths):
+def test_drafts_only_fill_a_step_that_has_room(streams, prompts, lengths):
     rig = Rig()
     for n in range(streams):
-        rig.add([n], guesses=[7, 8, 9])
+        rig.add([n], draft=[7, 8, 9])
     for _ in range(prompts):
         rig.add([9] * 3)
     assert [len(span.tokens) for span in rig.run().values()] == lengths

@@ -13,7 +13,8 @@ from llathe.backends.cpu.threads import default_threads
 from llathe.backends.cpu.tiers import PASSED, run_self_test, trusted_tier
 from llathe.backends.gpu.adapters import list_adapters
 from llathe.cli import options
-from llathe.engine.loading import read_checkpoint, usable_memory
+from llathe.engine.loading import read_checkpoint
+from llathe.engine.state.sizing import usable_memory
 from llathe.errors import LlatheError, RequestError
 from llathe.formats.checkpoint import Checkpoint
 from llathe.graph import GatedLinear, Linear

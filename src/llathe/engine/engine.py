@@ -1,4 +1,4 @@
-"""The one thread that runs a model, and the door through which every request reaches it."""
+"""The engine loop: one thread that schedules a step, runs the model and hands out the logits."""
 
 import atexit
 import os
@@ -10,16 +10,17 @@ from typing import cast
 from weakref import WeakSet
 
 from llathe.backends import InterruptedStepError, Program
-from llathe.engine.checks import check_request
 from llathe.engine.jobs import Generation, Job, Scoring
 from llathe.engine.options import SEEDS
-from llathe.engine.pacing import LONE_CHUNKS, RETRY_SECONDS, Pace, Watchdog
-from llathe.engine.pages import PagePool
 from llathe.engine.requests import Request, Score
-from llathe.engine.scheduler import Scheduler
+from llathe.engine.scheduling.chunking import SOLO_CHUNK_FACTOR, ChunkSizer
+from llathe.engine.scheduling.scheduler import Scheduler
+from llathe.engine.scheduling.time_slicing import TimeSlicer
+from llathe.engine.scheduling.watchdog import RETRY_SECONDS, Watchdog
+from llathe.engine.state.pages import PagePool
 from llathe.engine.status import Counters, Progress, Status
 from llathe.engine.stream import Stream
-from llathe.engine.turns import Turns
+from llathe.engine.validation import check_request
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
 from llathe.graph import Batch, Span
@@ -28,12 +29,14 @@ from llathe.text.constraint import Constraints
 
 
 class Engine:
-    """Owns `program`, whose logits are `vocabulary` wide. A step gives `max_outputs` rows at most,
+    """Runs requests on `program` with continuous batching, and owns it.
+
+    The program's logits are `vocabulary` wide. A step returns at most `max_outputs` rows of them,
     and the prefix cache may keep `cache_budget` pages.
 
-    Callers only put jobs in the inbox and wait on queues, where Ctrl-C reaches them at once.
-    The scheduler belongs to the engine's thread, which starts with the first request.
-    Engines share the cores if they are given the same `turns` while they are idle.
+    Callers only put jobs in the inbox and wait on queues, where Ctrl-C reaches them at once. The
+    scheduler belongs to the engine's thread, which starts with the first request. Engines that are
+    given the same `time_slicer`, while they are idle, take turns on the cores.
     """
 
     def __init__(
@@ -46,7 +49,7 @@ class Engine:
     ) -> None:
         self.tokenizer, self.vocabulary = tokenizer, vocabulary
         self.context = program.settings.context
-        self._drawable = min(vocabulary, tokenizer.size)  # Either may have ids to spare.
+        self._sampleable = min(vocabulary, tokenizer.size)  # Either may be the larger.
         self._program, self._max_outputs, self._cache_budget = program, max_outputs, cache_budget
         self._closed = False
         self._reset()
@@ -58,24 +61,28 @@ class Engine:
         settings = self._program.settings
         self._pool = PagePool(settings.pages, self._program.page_size, self._cache_budget)
         self._scheduler = Scheduler(self._pool, settings.max_tokens, self._max_outputs)
-        self._pace, self._watchdog = Pace(settings.max_tokens), Watchdog(self._program.interrupt)
+        self._chunk_sizer, self._watchdog = (
+            ChunkSizer(settings.max_tokens),
+            Watchdog(self._program.interrupt),
+        )
         self._constraints, self._counters = Constraints(self.tokenizer), Counters()
-        self._lock, self.turns = threading.RLock(), Turns()
+        self._lock, self.time_slicer = threading.RLock(), TimeSlicer()
         self._thread: threading.Thread | None = None
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         self._unfinished: set[Job] = set()
         self._scheduled: set[Job] = set()
-        self._stepping: dict[Job, Span] = {}
+        self._current_step: dict[Job, Span] = {}
 
     def submit(self, request: Request) -> Stream:
+        """`prepare` a request and `start` it."""
         return self.start(*self.prepare(request))
 
     def prepare(self, request: Request, samples: int = 1) -> list[Job]:
-        """Refuse a request that cannot run, or make jobs of it, with consecutive seeds.
+        """Validate a request and make a job for each of its `samples`, with consecutive seeds.
 
-        This takes time in proportion to the request, and `start` does not.
+        This checks every token and compiles any constraint, so keep it off an event loop.
         """
-        check_request(request, self.context, self.vocabulary, self._drawable)
+        check_request(request, self.context, self.vocabulary, self._sampleable)
         if isinstance(request, Score):
             return [Scoring(request)]
         options, constraint = request.options, None
@@ -90,13 +97,14 @@ class Engine:
         return jobs
 
     def start(self, job: Job) -> Stream:
+        """Queue a job and return its stream of events at once."""
         job.submitted = time.perf_counter()
         stream = Stream(job, self._cancel)  # First, so that Ctrl-C cannot leave a job without one.
         with self._lock:
             if self._closed:
                 raise RequestError("the model is closed")
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="llathe", daemon=True)
+                self._thread = threading.Thread(target=self._loop, name="llathe", daemon=True)
                 try:
                     self._thread.start()
                 except RuntimeError:  # The system has no thread to give. The next call asks again.
@@ -108,11 +116,11 @@ class Engine:
         return stream
 
     def status(self) -> Status:
-        """From any thread, without waiting: the numbers may be from either side of a step."""
+        """A snapshot of the load. It takes no lock, so its numbers may straddle a step."""
         pool, running = self._pool, len(self._scheduler.running)
         return Status(
             running=running,
-            waiting=max(0, len(self._listed()) - running),
+            waiting=max(0, len(self._live_jobs()) - running),
             pages=pool.size,
             used_pages=pool.size - pool.available,
             cached_pages=pool.cached,
@@ -121,8 +129,8 @@ class Engine:
         )
 
     def progress(self) -> list[Progress]:
-        """Of each unfinished request, the oldest first."""
-        return [job.progress() for job in sorted(self._listed(), key=lambda job: job.id)]
+        """The progress of each unfinished request, the oldest first."""
+        return [job.progress() for job in sorted(self._live_jobs(), key=lambda job: job.id)]
 
     def stop(self) -> None:
         """Begin to close, and do not wait: the garbage collector calls this, on any thread."""
@@ -141,38 +149,39 @@ class Engine:
         self.stop()
         while self._thread and self._thread.is_alive():
             self._thread.join(RETRY_SECONDS)
-            if self._stepping:  # An interrupt just before a step begins is lost.
+            if self._current_step:  # An interrupt just before a step begins is lost.
                 self._program.interrupt()
 
-    def _listed(self) -> list[Job]:
+    def _live_jobs(self) -> list[Job]:
         return [job for job in self._unfinished.copy() if not job.ended]
 
     def _cancel(self, job: Job) -> None:
-        """Takes no lock, as it also runs when the garbage collector finds a dropped stream."""
+        """Takes no lock, as the garbage collector also calls it, for a dropped stream."""
         job.cancelled = True
         self._inbox.put(job)
         job.send(None)
-        if job in (plan := self._stepping) and all(other.cancelled for other in plan):
+        if job in (schedule := self._current_step) and all(other.cancelled for other in schedule):
             # If its interrupt should hit the next step instead, that one is simply run again.
-            self._watchdog.alarm(lambda: self._stepping is plan)
+            self._watchdog.alarm(lambda: self._current_step is schedule)
 
-    def _serve(self) -> None:
+    def _loop(self) -> None:
+        """The engine's thread: take in jobs and run steps until the engine is closed."""
         ending: Exception = RequestError("the model was closed before the request had finished")
         try:
             with self._watchdog:
                 while not self._closed:
                     if self._scheduled and self._inbox.empty():
-                        self.turns.take(self)
+                        self.time_slicer.acquire(self)
                         self._step()
                         continue
                     if not self._scheduled:
-                        self.turns.leave(self)
+                        self.time_slicer.release(self)
                     if job := self._inbox.get():
                         self._receive(job)
         except BaseException as error:  # Such as a panic in a Rust library. Nobody is left waiting.
             ending = RuntimeError(f"the engine has stopped: {error!r}")
             ending.__cause__ = error
-        self.turns.leave(self)
+        self.time_slicer.release(self)
         with self._lock:
             self._closed = True
         for job in self._unfinished.copy():
@@ -182,7 +191,7 @@ class Engine:
             self._scheduler.remove(job)
 
     def _receive(self, job: Job) -> None:
-        """A job comes once when it is started, and again if it is cancelled."""
+        """Handle a job from the inbox, where it is put once to start and again to cancel."""
         if not job.cancelled:
             self._scheduled.add(job)
             self._scheduler.add(job)
@@ -191,69 +200,74 @@ class Engine:
             self._finish(job)
 
     def _step(self) -> None:
+        """Schedule one batch, run it, and give each job its rows of logits."""
         start, counters = time.perf_counter(), self._counters
-        chunk = self._pace.chunk * (LONE_CHUNKS if len(self._scheduled) == 1 else 1)
-        plan = cast("dict[Job, Span]", self._scheduler.plan(chunk))
-        if (logits := self._run(plan)) is None:
+        chunk = self._chunk_sizer.chunk * (SOLO_CHUNK_FACTOR if len(self._scheduled) == 1 else 1)
+        schedule = cast("dict[Job, Span]", self._scheduler.schedule(chunk))
+        if (logits := self._run(schedule)) is None:
             return
         row = prompt_tokens = 0
-        for job, span in plan.items():
+        for job, span in schedule.items():
             job.started = job.started or start
-            if job.pending > 1 or not job.drawn:
+            if job.pending > 1 or not job.sampled:
                 prompt_tokens += len(span.tokens)
-            self._deliver(job, span, logits[row : row + span.outputs])
+            self._process_output(job, span, logits[row : row + span.outputs])
             row += span.outputs
-        for job in plan:  # An event loop that is woken for each token keeps taking the GIL.
+        for job in schedule:  # An event loop that is woken for each token keeps taking the GIL.
             job.notify()
         seconds = time.perf_counter() - start
         counters.steps += 1
         if prompt_tokens:
-            self._pace.observe(prompt_tokens, seconds)
+            self._chunk_sizer.observe(prompt_tokens, seconds)
             counters.computed_prompt_tokens += prompt_tokens
             counters.prompt_seconds += seconds
         else:
             counters.decode_seconds += seconds
 
-    def _run(self, plan: dict[Job, Span]) -> Floats | None:
-        self._stepping = plan
+    def _run(self, schedule: dict[Job, Span]) -> Floats | None:
+        """The forward pass: logits [outputs, vocabulary], or None if it did not finish."""
+        self._current_step = schedule
         try:
-            # A cancel either finds the plan published, or is found here.
-            if not all(job.cancelled for job in plan):
+            # A cancel either finds the schedule published, or is found here.
+            if not all(job.cancelled for job in schedule):
                 copies, self._pool.copies = self._pool.copies, []
-                return self._program.run(Batch.of(list(plan.values()), copies))
+                return self._program.run(Batch.of(list(schedule.values()), copies))
         except InterruptedStepError:
             pass
         except Exception as error:
-            for job in plan:
+            for job in schedule:
                 self._finish(job, error)
             self._scheduler.reset()  # The copies may not have been made.
         finally:
-            self._stepping = {}
+            self._current_step = {}
         return None
 
-    def _deliver(self, job: Job, span: Span, rows: Floats) -> None:
-        drawn = len(job.drawn)
+    def _process_output(self, job: Job, span: Span, rows: Floats) -> None:
+        """Let a job sample from its `rows`, commit the tokens that it kept, and end it if done."""
+        before = len(job.sampled)
         try:
-            used = job.accept(rows) if span.outputs else 0
+            used = job.process_logits(rows) if span.outputs else 0
         except Exception as error:
             self._finish(job, error)
             return
         self._scheduler.commit(job, span, used)
-        self._counters.generated_tokens += len(job.drawn) - drawn
+        self._counters.generated_tokens += len(job.sampled) - before
         if not job.pending:
             self._finish(job)
 
     def _finish(self, job: Job, error: Exception | None = None) -> None:
+        """Take a job out of the scheduler, and end it."""
         if job in self._scheduled:
             self._scheduled.remove(job)
             self._scheduler.remove(job)
         self._end(job, error)
 
     def _end(self, job: Job, error: Exception | None) -> None:
+        """Count a job in the totals, and close its stream with `error` or None."""
         counters = self._counters
         counters.failed_requests += error is not None
         counters.cached_tokens += job.cached
-        counters.guessed_tokens += job.guessed
+        counters.guessed_tokens += job.drafted
         counters.accepted_tokens += job.accepted
         job.ended = True
         job.send(error)
@@ -264,7 +278,7 @@ class Engine:
         atexit.unregister(self.close)
 
     def _after_fork(self) -> None:
-        """The child has no engine thread, and locks that other threads held stay held."""
+        """Start afresh in a forked child, which has no engine thread and may inherit held locks."""
         for job in self._unfinished:
             job.events, job.wake = SimpleQueue(), None
             job.send(RequestError("the request belongs to the process that forked this one"))

@@ -1,22 +1,15 @@
-"""From a model's name to its checkpoint, and from its graph to the size of its cache."""
+"""Opens the checkpoint that a source names, and quantizes it on the way if asked."""
 
 import os
 
-from llathe.backends import Settings
-from llathe.backends.cgroups import memory_limit
-from llathe.engine.pages import pages_for
 from llathe.formats.checkpoint import Checkpoint
 from llathe.formats.source import open_checkpoint
-from llathe.graph import Graph
-
-# The prefix cache by default: several long prompts' worth, unless that is a lot of memory.
-CACHED_TOKENS = 16384
-CACHED_MIB = 1024
 
 
 def read_checkpoint(
     source: str | os.PathLike[str], quant: str | None, *, progress: bool
 ) -> Checkpoint:
+    """The checkpoint of a file, a folder or a repository. `quant` names a mix such as Q4_K_M."""
     if quant is None:
         return open_checkpoint(source, progress=progress)
     from llathe.formats.quantize import find_mix, quantize_checkpoint
@@ -27,26 +20,3 @@ def read_checkpoint(
 
 def weight_bytes(checkpoint: Checkpoint) -> int:
     return sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-
-
-def usable_memory() -> int:
-    """The machine's bytes, or the container's if it has fewer."""
-    import psutil
-
-    memory = psutil.virtual_memory().total
-    return min(memory, memory_limit() or memory)
-
-
-def pool_size(graph: Graph, settings: Settings, page_size: int, weights: int) -> int:
-    """Pages for half of the memory that `weights` bytes leave, and at least one whole context."""
-    budget = (usable_memory() - weights) // 2
-    affordable = budget // (page_size * settings.bytes_per_position(graph))
-    return max(affordable, pages_for(settings.context, page_size))
-
-
-def cache_budget(graph: Graph, settings: Settings, page_size: int, mib: int | None) -> int:
-    """Pages that may be kept for their own sake: `mib` MiB of them, or else the default."""
-    position_bytes = settings.bytes_per_position(graph)
-    if mib is None:
-        return min(CACHED_TOKENS, (CACHED_MIB << 20) // position_bytes) // page_size
-    return (mib << 20) // position_bytes // page_size

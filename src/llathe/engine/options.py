@@ -1,4 +1,4 @@
-"""What a caller may ask of one generation, checked before anything runs."""
+"""The sampling and stopping options of a generation request, and their validation."""
 
 import math
 import sys
@@ -18,7 +18,10 @@ SEEDS = 2**64
 
 @dataclass(frozen=True)
 class Options:
-    """The defaults are llama.cpp's, and so is -1 for "no limit" and "any seed"."""
+    """One request's options: what vLLM calls sampling parameters.
+
+    The defaults are llama.cpp's, and so is -1 for "no limit" and "any seed".
+    """
 
     max_tokens: int = -1
     temperature: float = 0.8
@@ -53,7 +56,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> "Options":
-        """Options from a caller's keywords. None stands for the default."""
+        """Validate a caller's keyword arguments. None stands for the default."""
         names = [field.name for field in fields(cls)]
         for name in given:
             if name not in names:
@@ -95,6 +98,7 @@ def _check(name: str, value: Any) -> Any:
 
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
+    """`value` as an int, or a RequestError about `name` if it is none or is out of range."""
     if isinstance(value, Integral) and not isinstance(value, bool):
         number = int(value)
         if number >= least and (most is None or number <= most):
@@ -104,6 +108,7 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
 
 
 def flag(name: str, value: object) -> bool:
+    """`value` if it is a bool, or else a RequestError about `name`."""
     if not isinstance(value, bool):
         raise RequestError(f"{name} must be True or False, not {value!r:.60}")
     return value

@@ -1,10 +1,10 @@
-"""What goes into the engine, and the events that come out of it."""
+"""The requests that the engine takes, and the events that it returns for them."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from llathe.engine.lines import LineLimits
 from llathe.engine.options import Options
+from llathe.engine.sampling.line_limits import LineLimits
 from llathe.formats.tensor import Floats
 from llathe.text.reply import ToolCall
 
@@ -15,9 +15,10 @@ Alternatives = dict[int, float]
 
 @dataclass(frozen=True)
 class Generate:
-    """Continue `tokens`. Gives a Token for each step if `streamed`, and then a Completion.
+    """A request to continue `tokens`. Its events are a Token for each token if `streamed`, and then
+    a Completion.
 
-    Waking the caller takes a core from the next step, so it is done only for those who ask.
+    Streaming is optional because waking the caller takes a core away from the next step.
     """
 
     tokens: list[int]
@@ -28,7 +29,7 @@ class Generate:
 
 @dataclass(frozen=True)
 class Score:
-    """Gives Logits, in order, for `tokens` from position `start` on."""
+    """A request for the logits of `tokens` from position `start` on. Its events are Logits."""
 
     tokens: list[int]
     start: int = 0
@@ -36,7 +37,11 @@ class Score:
 
 @dataclass(frozen=True)
 class Token:
-    """`text` is what became safe to show with this token, and may be empty."""
+    """One generated token of a streamed request.
+
+    `text` is the new output. It is empty while part of a character, or of what may become a stop
+    string, is held back.
+    """
 
     id: int
     text: str
@@ -46,7 +51,7 @@ class Token:
 
 @dataclass(frozen=True)
 class Logits:
-    """`rows` [n, vocabulary] belong to the positions from `position` on."""
+    """One step's share of a Score request: `rows` [n, vocabulary], from `position` on."""
 
     position: int
     rows: Floats
@@ -54,7 +59,7 @@ class Logits:
 
 @dataclass(frozen=True)
 class Timings:
-    """Seconds until the first step, from then to the first token, and from then to the last."""
+    """Seconds spent in the queue, in prefill (up to the first token) and in decoding."""
 
     queue_seconds: float
     prompt_seconds: float
@@ -63,10 +68,13 @@ class Timings:
 
 @dataclass(frozen=True)
 class Completion:
-    """`tokens` are all that were drawn, an end token or those of a stop string included.
+    """The result of a generation request.
 
-    `logprobs` are theirs under the model's own distribution, before any sampler. Those of the
-    prompt start with its second token. The last three fields are for `chat` and `infill` to fill.
+    `tokens` are all that were sampled, including an end token or those of a stop string. `logprobs`
+    are theirs under the model's own distribution, before any sampler. Those of the prompt start
+    with its second token. `guessed_tokens` counts the draft tokens that speculative decoding ran,
+    and `accepted_tokens` those that were right. `chat` fills in `reasoning` and `tool_calls`, and
+    `infill` sets `trimmed`.
     """
 
     text: str

@@ -1,4 +1,4 @@
-"""What an engine has done and is doing, for a server to show. None of it is anybody's text."""
+"""Snapshots of an engine's counters and requests, for monitoring. They hold no user text."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +8,11 @@ State = Literal["waiting", "prompt", "decoding", "ended"]
 
 @dataclass
 class Counters:
-    """Totals since the engine began. A step's seconds are the prompts' if it had any in it."""
+    """Totals since the engine started.
+
+    A step that has any prompt tokens counts wholly as `prompt_seconds`. `guessed_tokens` are draft
+    tokens.
+    """
 
     requests: int = 0
     cancelled_requests: int = 0
@@ -26,7 +30,7 @@ class Counters:
 
 @dataclass(frozen=True)
 class Progress:
-    """One request. `computed_tokens` are those in its pages, the cached ones included."""
+    """One request's progress. `computed_tokens` are those in the KV cache, cache hits included."""
 
     id: int
     state: State
@@ -38,7 +42,9 @@ class Progress:
 
 @dataclass(frozen=True)
 class Status:
-    """Pages that are neither used by a request nor cached are free."""
+    """The engine's load: its requests, and its KV cache pages. Those neither used nor cached are
+    free.
+    """
 
     running: int
     waiting: int

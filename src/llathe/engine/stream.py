@@ -1,4 +1,4 @@
-"""A request's events, on their way from the engine's thread to a thread or a coroutine."""
+"""The iterator through which a thread or a coroutine reads a request's events."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
@@ -10,8 +10,10 @@ from llathe.engine.status import Progress
 
 
 class Stream(Iterator[Event], AsyncIterator[Event]):
-    """For one reader, with `for` or `async for`. Leaving its `with` block cancels what is left,
-    and so does dropping it, as Ctrl-C does if it comes just before the block.
+    """One request's events, for one reader, with `for` or `async for`.
+
+    Leaving its `with` block cancels the request. So does dropping the stream, which covers a Ctrl-C
+    that comes just before the block is entered.
     """
 
     def __init__(self, job: Job, cancel: Callable[[Job], None]) -> None:
@@ -36,7 +38,7 @@ class Stream(Iterator[Event], AsyncIterator[Event]):
         return self._take(StopAsyncIteration)
 
     def cancel(self) -> None:
-        """From any thread, without waiting. The events end after those already sent."""
+        """Cancel the request, from any thread and without waiting. Events already sent remain."""
         if not self._ended and not self._job.cancelled:
             self._cancel(self._job)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from llathe.engine.pages import pages_for
+from llathe.engine.state.pages import pages_for
 from llathe.measure.rig import Rig, Setup
 from llathe.measure.tables import Column, Record
 

@@ -8,7 +8,7 @@ from itertools import chain
 from statistics import fmean, stdev
 
 from llathe.backends.program import Limits
-from llathe.engine.pages import pages_for
+from llathe.engine.state.pages import pages_for
 from llathe.measure.demand import Demand
 from llathe.measure.describe import format_bytes, format_count
 from llathe.measure.rig import Rig, Setup

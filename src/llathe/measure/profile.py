@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from llathe.backends.program import Limits, Timing
-from llathe.engine.pages import pages_for
+from llathe.engine.state.pages import pages_for
 from llathe.graph import Batch
 from llathe.measure import bench
 from llathe.measure.rig import Rig, Setup

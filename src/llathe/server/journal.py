@@ -45,7 +45,7 @@ class Work:
                 prompt=max(completion.timings.prompt_seconds for completion in done),
                 decode=max(completion.timings.decode_seconds for completion in done),
             )
-        counts = [(job.prompt_tokens, job.cached, len(job.drawn)) for job in jobs]
+        counts = [(job.prompt_tokens, job.cached, len(job.sampled)) for job in jobs]
         prompt, cached, generated = map(sum, zip(*counts, strict=True))
         return cls(model, prompt, cached, generated, seconds)
 

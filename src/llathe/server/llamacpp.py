@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import Request
 from pydantic import AliasChoices, Field
 
-from llathe.engine.infilling import plan_infill
-from llathe.engine.lines import LineLimits
+from llathe.engine.infill import plan_infill
 from llathe.engine.options import Options
 from llathe.engine.requests import Completion, Generate, Token
+from llathe.engine.sampling.line_limits import LineLimits
 from llathe.server import logprobs
 from llathe.server.bodies import Alternatives, Body, Json, Many, Sampling, split_prompts
 from llathe.server.conversation import Conversation

@@ -9,7 +9,7 @@ from uuid import uuid4
 from fastapi import Request
 from pydantic import Field
 
-from llathe.engine.infilling import plan_infill
+from llathe.engine.infill import plan_infill
 from llathe.engine.jobs import Job
 from llathe.engine.requests import Completion, Generate, Token
 from llathe.server import logprobs

@@ -80,7 +80,7 @@ class Service:
     """Requests that have been read, and have not reached an engine yet."""
 
     def __post_init__(self) -> None:
-        self.chat.model.engine.turns = self.completion.model.engine.turns
+        self.chat.model.engine.time_slicer = self.completion.model.engine.time_slicer
 
     @property
     def models(self) -> list[Served]:

@@ -9,7 +9,7 @@ from uuid import uuid4
 from fastapi import Request, Response
 from pydantic import Field
 
-from llathe.engine.infilling import plan_infill
+from llathe.engine.infill import plan_infill
 from llathe.engine.options import Options
 from llathe.engine.requests import Completion, Generate
 from llathe.server.bodies import Body, Json, Many, stopping
@@ -168,7 +168,9 @@ def _prompt(
 ) -> tuple[InfillPrompt, Options]:
     prefix, suffix = prefix.replace("\r\n", "\n"), suffix.replace("\r\n", "\n")
     if served.fills_in:
-        return plan_infill(served.model.engine, prefix, suffix, options, most_tokens=PROMPT_TOKENS)
+        return plan_infill(
+            served.model.engine, prefix, suffix, options, max_prompt_tokens=PROMPT_TOKENS
+        )
     tokenizer, room = served.tokenizer, min(PROMPT_TOKENS, served.model.context // 2)
     # An empty file still needs a token to go on from.
     tokens = encode_enough(tokenizer.encode, prefix or "\n", room, end=True)

@@ -1,4 +1,4 @@
-"""From a row of logits to a token, in llama.cpp's order: bias, penalties, constraint, filters."""
+"""The sampler: logit bias, penalties, the constraint and the filters, in llama.cpp's order."""
 
 import math
 import random
@@ -7,15 +7,19 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from llathe.engine.filters import LARGEST_LOGIT, Doubles, distribution, mirostat
 from llathe.engine.options import Options
+from llathe.engine.sampling.filters import LARGEST_LOGIT, Doubles, distribution, mirostat
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
 from llathe.text.constraint import Constraint
 
 
 class Sampler:
-    """One request's sampler. It draws one random number a token, and never a `banned` token."""
+    """Samples one request's tokens, and never a `banned` one.
+
+    It uses one random number a token from its own generator, so batching cannot change a seeded
+    answer.
+    """
 
     def __init__(
         self, options: Options, banned: Collection[int] = (), constraint: Constraint | None = None
@@ -27,18 +31,18 @@ class Sampler:
         penalties = options.repeat_penalty, options.presence_penalty, options.frequency_penalty
         self._penalizes = options.repeat_last_n != 0 and penalties != (1, 0, 0)
         self._adjusts = bool(biases or self._penalizes or constraint)
-        self._most_bits = 2 * options.mirostat_tau
+        self._mu = 2 * options.mirostat_tau
         self._random = random.Random(None if options.seed == -1 else options.seed)
 
     def sample(self, logits: Floats, history: Sequence[int] = ()) -> int:
-        """The token to follow `history`. The logits must be finite, and are left as they are."""
+        """The token to follow `history`, from finite logits [vocabulary], which are not changed."""
         token = self._choose(self.adjusted(logits, history) if self._adjusts else logits)
         if self._constraint:
             self._constraint.accept(token)
         return token
 
     def adjusted(self, logits: Floats, history: Sequence[int]) -> Floats:
-        """A copy with the bias and the penalties, and -inf for what may not be drawn."""
+        """A copy of the logits with bias and penalties applied, and -inf for forbidden tokens."""
         logits = logits.copy()
         if self._biases:
             tokens = list(self._biases)
@@ -67,14 +71,14 @@ class Sampler:
         if options.temperature <= 0:
             return int(logits.argmax())
         if options.mirostat:
-            tokens, odds = mirostat(logits, options, self._most_bits)
+            tokens, weights = mirostat(logits, options, self._mu)
         else:
-            tokens, odds = distribution(logits, options)
-        bounds = odds.cumsum()
+            tokens, weights = distribution(logits, options)
+        bounds = weights.cumsum()
         index = bounds.searchsorted(self._random.random() * bounds[-1], "right")
         if options.mirostat:
-            bits = math.log2(bounds[-1]) - math.log2(odds[index])
-            self._most_bits -= options.mirostat_eta * (bits - options.mirostat_tau)
+            bits = math.log2(bounds[-1]) - math.log2(weights[index])
+            self._mu -= options.mirostat_eta * (bits - options.mirostat_tau)
         return int(tokens[index])
 
 

@@ -1,4 +1,4 @@
-"""Ends a code completion between lines: when it leaves its block, or has taken long enough."""
+"""Stop conditions for code completion: llama.cpp's `n_indent` and `t_max_predict_ms`."""
 
 import re
 from dataclasses import dataclass
@@ -9,8 +9,10 @@ _OPEN_LINE = re.compile(r"\n[ \t]*\Z")
 
 @dataclass(frozen=True)
 class LineLimits:
-    """Lines after the first need `indent` spaces or tabs, unless they are blank. No line is begun
-    later than `seconds` after the first token. Zero is no limit.
+    """When an answer ends at a line break. Zero is no limit.
+
+    It ends at a line, other than the first or a blank one, that has fewer than `indent` spaces or
+    tabs. It also ends at the first line break more than `seconds` after its first token.
     """
 
     indent: int = 0
@@ -18,7 +20,7 @@ class LineLimits:
 
 
 class LineCutter:
-    """For one answer."""
+    """Applies LineLimits to one answer as its text arrives."""
 
     def __init__(self, limits: LineLimits) -> None:
         self._limits = limits
@@ -26,7 +28,7 @@ class LineCutter:
         """The last line break and what follows it, as long as that is blank."""
 
     def cut(self, text: str, seconds: float) -> str | None:
-        """What is kept of the next piece of text if the answer ends with it, or else None."""
+        """If the answer ends in this piece of `text`, the part of it to keep. Otherwise None."""
         joined = self._open + text
         for start in _LINE_START.finditer(joined):
             if len(start[1]) < self._limits.indent:

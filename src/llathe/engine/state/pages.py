@@ -1,35 +1,40 @@
-"""The pages of the KV cache: who uses each, which tokens it holds, and which to give up next.
+"""The paged KV cache's allocator and its prefix cache. A page is what vLLM calls a block.
 
-Pages that hold tokens form a tree, in which a path from the root spells a sequence. A slot that
-has been recorded is never written again, so a full page can be shared and any page can be copied.
+Pages that hold tokens form a prefix tree, in which a path from the root spells a sequence. A
+position that has been recorded is never written again, so a full page can be shared and any page
+can be copied. Only the bookkeeping is here: the keys and values are the back end's.
 """
 
 from dataclasses import dataclass, field
 
 
 def pages_for(positions: int, page_size: int) -> int:
+    """The number of pages that hold `positions`."""
     return -(-positions // page_size)
 
 
 @dataclass(eq=False)
 class Page:
+    """One page: its `number` in the back end's cache, its reference count and its tokens."""
+
     number: int
-    users: int = 1
+    ref_count: int = 1
     tokens: list[int] = field(default_factory=list)
     siblings: list["Page"] = field(default_factory=list, repr=False)
     """Its parent's children, itself among them, once it holds tokens."""
     children: list["Page"] = field(default_factory=list, repr=False)
 
 
-Table = list[Page]
+PageTable = list[Page]
 
 
 class PagePool:
-    """Pages that nobody uses stay in the tree, as the prefix cache.
+    """Allocates pages, and keeps those that no sequence uses as an LRU prefix cache.
 
     A page costs memory from when it is first touched, whatever becomes of it. So none is evicted
     until one is needed, and an untouched one is taken only while fewer than `budget` are cached.
-    `copies` are the (from, to) pairs that the next step must make, in order, before anything else.
+    `copies` are the (from, to) page copies that the next step must make, in order, before anything
+    else.
     """
 
     def __init__(self, pages: int, page_size: int, budget: int) -> None:
@@ -48,7 +53,7 @@ class PagePool:
     def available(self) -> int:
         return len(self._freed) + len(self._cached) + self.size - self._touched
 
-    def grow(self, table: Table, positions: int) -> bool:
+    def grow(self, table: PageTable, positions: int) -> bool:
         """Extend a table to hold `positions`, or take nothing and return False."""
         missing = pages_for(positions, self.page_size) - len(table)
         if missing > 0:
@@ -57,8 +62,8 @@ class PagePool:
             table += [self._allocate() for _ in range(missing)]
         return True
 
-    def match(self, tokens: list[int]) -> tuple[Table, int]:
-        """The pages that hold the longest known start of `tokens`, and its length."""
+    def match(self, tokens: list[int]) -> tuple[PageTable, int]:
+        """The pages that hold the longest cached prefix of `tokens`, and that prefix's length."""
         path, length, candidates = [], 0, self._roots
         while candidates and length % self.page_size == 0:
             wanted = tokens[length : length + self.page_size]
@@ -69,17 +74,22 @@ class PagePool:
             length, candidates = length + count, path[-1].children
         return path, length
 
-    def reuse(self, table: Table, tokens: list[int], computed: int) -> int:
-        """Replace a table of `computed` positions if more of `tokens` are known. Say how many."""
+    def reuse(self, table: PageTable, tokens: list[int], computed: int) -> int:
+        """Point `table` at the longest cached prefix of `tokens`, if that is longer than the
+        `computed` positions that it has. Return the number of positions that it then holds.
+
+        Full pages are shared. A partly matching page is copied, unless this table can simply go on
+        writing it.
+        """
         path, length = self.match(tokens)
         if length <= computed:
             return computed
         last, part = path[-1], length % self.page_size
         # A page that is not full has one writer, who may only add to it.
-        if copied := part and (last.users or len(last.tokens) > part):
+        if copied := part and (last.ref_count or len(last.tokens) > part):
             path.pop()
         for page in path:
-            page.users += 1
+            page.ref_count += 1
             self._cached.pop(page, None)
         self.release(table)
         table += path
@@ -91,8 +101,8 @@ class PagePool:
             self.record(table, tokens, length - part, length)
         return length
 
-    def record(self, table: Table, tokens: list[int], start: int, stop: int) -> None:
-        """Note that `tokens[start:stop]` are now in their pages, for anyone to reuse."""
+    def record(self, table: PageTable, tokens: list[int], start: int, stop: int) -> None:
+        """Enter `tokens[start:stop]` in the prefix tree, now that their pages hold them."""
         size = self.page_size
         for index in range(start // size, pages_for(stop, size)):
             page = table[index]
@@ -100,27 +110,27 @@ class PagePool:
                 page.siblings = table[index - 1].children if index else self._roots
                 page.siblings.append(page)
             page.tokens += tokens[index * size + len(page.tokens) : min(stop, (index + 1) * size)]
-            # With twins, a match would have to search below both.
-            if len(page.tokens) == size and (twin := _covering(page)):
-                table[index] = twin
-                twin.users += 1
-                self._cached.pop(twin, None)
+            # With two identical pages, a match would have to search below both.
+            if len(page.tokens) == size and (duplicate := _duplicate_of(page)):
+                table[index] = duplicate
+                duplicate.ref_count += 1
+                self._cached.pop(duplicate, None)
                 self._free(page)
 
-    def release(self, table: Table) -> None:
+    def release(self, table: PageTable) -> None:
         """Empty a table, from its end, so that no page is evicted before its children."""
         while table:
             page = table.pop()
-            page.users -= 1
-            if page.users:
+            page.ref_count -= 1
+            if page.ref_count:
                 continue
-            if self._budget and page.tokens and not _covering(page):
+            if self._budget and page.tokens and not _duplicate_of(page):
                 self._cached[page] = None
             else:
                 self._free(page)
 
-    def forget(self) -> None:
-        """Evict every cached page. The lowest go out first: the highest may have had no memory."""
+    def clear_cache(self) -> None:
+        """Evict every cached page. Low numbers are reused first: high ones may lack memory."""
         while self._cached:
             self._evict()
         self._freed.sort(reverse=True)
@@ -144,8 +154,8 @@ class PagePool:
         self._freed.append(page.number)
 
 
-def _covering(page: Page) -> Page | None:
-    """Another page that holds all that this one does."""
+def _duplicate_of(page: Page) -> Page | None:
+    """A sibling whose tokens start with all of this page's, which makes this one redundant."""
     count = len(page.tokens)
     others = (other for other in page.siblings if other is not page)
     return next((other for other in others if other.tokens[:count] == page.tokens), None)

@@ -1,8 +1,10 @@
-"""Which tokens may be drawn from a row of logits, and with what odds.
+"""Sampling filters (top-k, top-p, min-p, typical, tail-free, Mirostat) and log-probabilities.
 
-Only the tokens above a floor are ever sorted, and among equal logits the lower id ranks first. A
-step leaves the processor's caches cold, and then every distinct NumPy call costs about 10
-microseconds however small its arrays, so there are few.
+Each takes one row of logits [vocabulary]. Weights are unnormalized probabilities, and gaps are
+logits less the highest. Among equal logits the lower id ranks first.
+
+Only the tokens above a floor are ever sorted. A step leaves the processor's caches cold, and then
+every distinct NumPy call costs about 10 microseconds however small its arrays, so there are few.
 """
 
 import math
@@ -26,15 +28,17 @@ ZIPF_SAMPLE = 100
 
 
 def distribution(logits: Floats, options: Options) -> tuple[Indices, Doubles]:
-    """Tokens and their odds after top-k, tail-free, typical, top-p, min-p and temperature."""
+    """The ids that survive top-k, tail-free, typical, top-p and min-p, and their weights after
+    temperature.
+    """
     total = None
     if 0 < options.top_k < len(logits):
-        tokens = likeliest(logits, options.top_k)
+        tokens = top_k(logits, options.top_k)
     elif options.tfs_z < 1 or options.typical_p < 1:
         tokens = _ranked(logits, -math.inf)
     elif options.top_p < 1 or options.min_p > 0:
-        total = _total_odds(logits)
-        # Tokens with odds under an equal share of 1 - p add up to less than top-p drops.
+        total = _total_weight(logits)
+        # Tokens with weights under an equal share of 1 - p add up to less than top-p drops.
         least = max(options.min_p, (1 - options.top_p) * total / len(logits))
         tokens = _ranked(logits, float(logits.max()) + math.log(least) - ROUNDING_MARGIN)
     else:
@@ -46,30 +50,30 @@ def distribution(logits: Floats, options: Options) -> tuple[Indices, Doubles]:
     if options.typical_p < 1:
         tokens = tokens[_typical(_gaps(logits, tokens), options.typical_p)]
     gaps = _gaps(logits, tokens)
-    odds = np.exp(gaps)
-    count = len(odds) - odds[::-1].searchsorted(options.min_p)
+    weights = np.exp(gaps)
+    count = len(weights) - weights[::-1].searchsorted(options.min_p)
     if options.top_p < 1:
-        sums = odds.cumsum()
+        sums = weights.cumsum()
         count = min(count, sums.searchsorted(options.top_p * (total or sums[-1])) + 1)
     return tokens[:count], np.exp(_tempered(gaps[:count], options.temperature))
 
 
-def mirostat(logits: Floats, options: Options, most_bits: float) -> tuple[Indices, Doubles]:
-    """Tokens and their odds after temperature, cut where surprise should pass `most_bits`."""
-    most_nats = most_bits * math.log(2)
+def mirostat(logits: Floats, options: Options, mu: float) -> tuple[Indices, Doubles]:
+    """The ids whose surprise after temperature is within `mu` bits, and their weights."""
+    mu_nats = mu * math.log(2)
     if options.mirostat == 1:
-        head = _tempered(_gaps(logits, likeliest(logits, ZIPF_SAMPLE)), options.temperature)
-        tokens = likeliest(logits, _zipf_count(head, len(logits), most_nats))
+        head = _tempered(_gaps(logits, top_k(logits, ZIPF_SAMPLE)), options.temperature)
+        tokens = top_k(logits, _zipf_top_k(head, len(logits), mu_nats))
         return tokens, np.exp(_tempered(_gaps(logits, tokens), options.temperature))
     gaps = _tempered(logits - np.float64(logits.max()), options.temperature)
-    odds = np.exp(gaps)
-    tokens = (gaps >= math.log(odds.sum()) - most_nats).nonzero()[0]
-    tokens = tokens if len(tokens) else likeliest(logits, 1)
-    return tokens, odds[tokens]
+    weights = np.exp(gaps)
+    tokens = (gaps >= math.log(weights.sum()) - mu_nats).nonzero()[0]
+    tokens = tokens if len(tokens) else top_k(logits, 1)
+    return tokens, weights[tokens]
 
 
-def likeliest(logits: Floats, k: int) -> Indices:
-    """The best k in order, leaving out any at -inf.
+def top_k(logits: Floats, k: int) -> Indices:
+    """The ids of the `k` highest logits, the best first, leaving out any at -inf.
 
     The k-th highest of any subset is a floor for them. The column maxima of the folded row give a
     tight one in a single vector pass, which is several times quicker than a partition of the whole.
@@ -84,11 +88,13 @@ def likeliest(logits: Floats, k: int) -> Indices:
 
 
 def log_probabilities(logits: Floats, tokens: list[int]) -> list[float]:
-    best, log_total = float(logits.max()), math.log(_total_odds(logits))
+    """The log-softmax of `logits`, at `tokens`."""
+    best, log_total = float(logits.max()), math.log(_total_weight(logits))
     return [logit - best - log_total for logit in logits[tokens].tolist()]
 
 
 def _ranked(logits: Floats, floor: float) -> Indices:
+    """The ids whose logits reach `floor`, the best first."""
     tokens = (logits >= max(floor, -LARGEST_LOGIT)).nonzero()[0]
     return tokens[(-logits[tokens]).argsort(kind="stable")]
 
@@ -103,14 +109,16 @@ def _tempered(gaps: Doubles, temperature: float) -> Doubles:
     return gaps / max(temperature, 1e-200)
 
 
-def _total_odds(logits: Floats) -> float:
-    with np.errstate(over="ignore"):  # A gap that overflows to -inf has odds of 0, as it should.
+def _total_weight(logits: Floats) -> float:
+    with np.errstate(
+        over="ignore"
+    ):  # A gap that overflows to -inf has a weight of 0, as it should.
         gaps = logits - logits.max()
     return float(np.exp(gaps, out=gaps).sum(dtype=np.float64))
 
 
 def _tail_free(gaps: Doubles, z: float) -> int:
-    """How many come before the ranked probabilities have used up a share z of their curvature."""
+    """How many tokens tail-free sampling keeps: those within a share `z` of the curvature."""
     sums = np.abs(np.diff(np.exp(gaps), 2)).cumsum()
     if not len(sums) or not sums[-1]:
         return len(gaps)
@@ -118,14 +126,14 @@ def _tail_free(gaps: Doubles, z: float) -> int:
 
 
 def _typical(gaps: Doubles, p: float) -> Indices:
-    """The ranks whose surprise is nearest to the entropy, until they add up to more than p."""
-    odds = np.exp(gaps)
-    probabilities = odds / odds.sum()
+    """The ranks that typical sampling keeps: nearest the entropy first, until they pass `p`."""
+    weights = np.exp(gaps)
+    probabilities = weights / weights.sum()
     order = np.abs(gaps - (probabilities * gaps).sum()).argsort(kind="stable")
     return np.sort(order[: probabilities[order].cumsum().searchsorted(p, "right") + 1])
 
 
-def _zipf_count(gaps: Doubles, vocabulary: int, nats: float) -> int:
+def _zipf_top_k(gaps: Doubles, vocabulary: int, nats: float) -> int:
     """The k at which top-k has the given surprise, if the ranked `gaps` follow Zipf's law."""
     steps = np.diff(np.log(np.arange(1, len(gaps) + 1)))
     drop = float((steps * -np.diff(gaps)).sum())

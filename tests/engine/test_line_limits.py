@@ -1,6 +1,6 @@
 import pytest
 
-from llathe.engine.lines import LineCutter, LineLimits
+from llathe.engine.sampling.line_limits import LineCutter, LineLimits
 
 
 def answer(pieces, limits, seconds=0):

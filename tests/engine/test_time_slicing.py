@@ -7,7 +7,7 @@ from support.tiny import write_tiny_gguf
 
 import llathe
 from llathe.backends.reference import ReferenceProgram
-from llathe.engine.turns import Turns
+from llathe.engine.scheduling.time_slicing import TimeSlicer
 
 
 def test_engines_alternate_and_never_step_together(tmp_path, monkeypatch):
@@ -30,7 +30,7 @@ def test_engines_alternate_and_never_step_together(tmp_path, monkeypatch):
         llathe.load(path, device="reference") as other,
         ThreadPoolExecutor(2) as pool,
     ):
-        one.engine.turns = other.engine.turns = Turns(seconds=0)
+        one.engine.time_slicer = other.engine.time_slicer = TimeSlicer(seconds=0)
         first, second = pool.map(generate, [one, other])
         assert len(list(groupby(order))) > 20
         assert first == second == generate(one) == generate(other)

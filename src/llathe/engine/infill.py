@@ -1,4 +1,4 @@
-"""What a request to fill in the middle asks of an engine."""
+"""Builds a fill-in-the-middle (FIM) request that fits an engine's context."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +9,7 @@ from llathe.engine.options import Options
 from llathe.text.infill import Infill, InfillPrompt
 
 ANSWER_TOKENS = 256
-"""What the prompt leaves of the context, if `max_tokens` does not say."""
+"""Room that is reserved for the answer when `max_tokens` sets no limit."""
 
 
 def plan_infill(
@@ -18,14 +18,15 @@ def plan_infill(
     suffix: str,
     options: Options,
     surroundings: Mapping[str, Any] | None = None,
-    most_tokens: int | None = None,
+    max_prompt_tokens: int | None = None,
 ) -> tuple[InfillPrompt, Options]:
-    """The prompt, and `options` with the tokens that end its answer.
+    """The FIM prompt, and `options` with the tokens that end its answer added.
 
-    `surroundings` are the files and names that `Infill.prompt` takes.
+    `surroundings` are the files and names that `Infill.prompt` takes. The prompt is trimmed to
+    leave room for the answer, and to `max_prompt_tokens`.
     """
     infill, context = Infill(engine.tokenizer), engine.context
     answer = ANSWER_TOKENS if options.max_tokens < 0 else options.max_tokens
-    budget = min(context - min(answer, context // 2), most_tokens or context)
+    budget = min(context - min(answer, context // 2), max_prompt_tokens or context)
     prompt = infill.prompt(prefix, suffix, budget=budget, **surroundings or {})
     return prompt, replace(options, end_tokens=options.end_tokens | infill.end_tokens)

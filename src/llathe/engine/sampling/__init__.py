@@ -1,0 +1,1 @@
+"""From a row of logits to the next token, and the rules that end an answer early."""

@@ -1,0 +1,1 @@
+"""Continuous batching: which tokens run in each step, and how long a step may take."""

@@ -1,0 +1,205 @@
+"""The continuous-batching scheduler, with chunked prefill and preemption. It touches no tensor."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from llathe.engine.state.pages import PagePool, PageTable, pages_for
+from llathe.graph import Span
+
+MAX_PREFILLS = 32
+"""Prompts that may be in prefill at once. Each is looked up in the prefix cache at every step."""
+MIN_SHARED_PREFIX = 16
+"""A prompt skips a step if another in that step is computing this many of the same tokens, or all
+that it has left. It then finds them in the prefix cache.
+"""
+MAX_SPECULATIVE_STEP = 6
+"""Drafts fill a step up to this many tokens, which the CPU multiplies in one pass."""
+
+
+@dataclass(eq=False)
+class Sequence:
+    """One request's tokens, as the scheduler sees them.
+
+    The first `computed` tokens have their keys and values in `pages`. Logits are still needed from
+    position `next_output` on. `draft` holds speculative tokens that may follow `tokens`. With
+    `use_cache` it may start from the prefix cache, and `cached` counts the tokens found there.
+    """
+
+    tokens: list[int]
+    next_output: int
+    use_cache: bool = True
+    draft: list[int] = field(default_factory=list)
+    pages: PageTable = field(default_factory=list)
+    computed: int = 0
+    max_computed: int = 0
+    """The high-water mark of `computed`, which preemption resets."""
+    cached: int = 0
+
+    @property
+    def pending(self) -> int:
+        """Tokens that are not computed yet: 1 while decoding, and more during prefill."""
+        return len(self.tokens) - self.computed
+
+    @property
+    def reusable(self) -> list[int]:
+        """The tokens that may come from the prefix cache: those whose logits are not needed."""
+        return self.tokens[: self.next_output] if self.use_cache else []
+
+
+Schedule = dict[Sequence, Span]
+"""One step: the span of tokens that each sequence runs."""
+Stops = dict[Sequence, int]
+"""A schedule in the making: the position at which each sequence's span will end."""
+
+
+class Scheduler:
+    """Chooses each step's tokens. The engine calls `schedule`, runs the result, and calls `commit`.
+
+    Sequences are admitted first come, first served, and when pages run out the youngest is
+    preempted. The pool must hold the longest sequence alone. Then the oldest always advances, and
+    none fails or starves. A step has at most `max_tokens` tokens and `max_outputs` rows of logits.
+    """
+
+    def __init__(self, pool: PagePool, max_tokens: int, max_outputs: int) -> None:
+        self.pool = pool
+        self._max_tokens, self._max_outputs = max_tokens, min(max_tokens, max_outputs)
+        self.running: list[Sequence] = []
+        self.waiting: deque[Sequence] = deque()
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self.pool.release(sequence.pages)
+
+    def reset(self) -> None:
+        """Preempt every sequence and empty the prefix cache, after a step that failed."""
+        while self.running:
+            self._preempt()
+        self.pool.clear_cache()
+
+    def schedule(self, chunk: int) -> Schedule:
+        """The next step: a token for each decoding sequence, and up to `chunk` tokens of prefill.
+        If there is no prefill, draft tokens fill the step instead.
+
+        A schedule that is never committed does no harm.
+        """
+        if self.waiting:
+            self._admit()
+        # Rows of logits go by age, or younger answers could keep them all from a prompt for ever.
+        oldest = self.running[: self._max_outputs]
+        stops = {sequence: len(sequence.tokens) for sequence in oldest if sequence.pending == 1}
+        prefilling = any(sequence.pending > 1 for sequence in self.running)
+        if prefilling:
+            self._add_prefills(stops, min(chunk, self._max_tokens - len(stops)))
+        self._allocate_pages(stops)
+        if self.running and not stops:  # All that were chosen had to make way for an older one.
+            return self.schedule(chunk)
+        if not prefilling:
+            self._add_drafts(stops)
+        return {sequence: _span(sequence, stop) for sequence, stop in stops.items()}
+
+    def commit(self, sequence: Sequence, span: Span, rows: int) -> None:
+        """Record that a span has run, and that its first `rows` of logits were used.
+
+        The other rows followed a rejected draft token. The accepted ones must by now be in
+        `sequence.tokens`.
+        """
+        stop = span.position + len(span.tokens) - (span.outputs - rows)
+        self.pool.record(sequence.pages, sequence.tokens, span.position, stop)
+        sequence.computed, sequence.max_computed = stop, max(stop, sequence.max_computed)
+        sequence.next_output += rows
+
+    def _admit(self) -> None:
+        """Move waiting sequences to `running`, in order, while there are pages for their tokens."""
+        spare = self.pool.available - sum(self._pages_needed(sequence) for sequence in self.running)
+        prompts = sum(sequence.pending > 1 for sequence in self.running)
+        for _ in range(min(len(self.waiting), MAX_PREFILLS - prompts)):
+            spare -= self._pages_needed(self.waiting[0])
+            if spare < 0:
+                return
+            self.running.append(self.waiting.popleft())
+
+    def _pages_needed(self, sequence: Sequence) -> int:
+        """The pages that a sequence still needs, beyond those it can share with running ones."""
+        size, held = self.pool.page_size, len(sequence.pages)
+        if sequence.pending > 1:
+            path, length = self.pool.match(sequence.reusable)
+            held = max(held, sum(page.ref_count > 0 for page in path[: length // size]))
+        return pages_for(len(sequence.tokens), size) - held
+
+    def _add_prefills(self, stops: Stops, room: int) -> None:
+        """Share `room` tokens among the prompts: a quarter for the oldest, so that it cannot
+        starve, and the rest for those with the least left to compute.
+        """
+        prompts = [sequence for sequence in self.running if sequence.pending > 1]
+        outputs = self._max_outputs - len(stops)
+        by_length = [(sequence, room) for sequence in sorted(prompts, key=self._uncached)]
+        for sequence, share in [(prompts[0], -(-room // 4)), *by_length]:
+            if not room:
+                return
+            if sequence not in stops:
+                if any(
+                    _computes_prefix_of(other, sequence) for other in stops if other.pending > 1
+                ):
+                    continue
+                self._reuse(sequence)
+            start = stops.get(sequence, sequence.computed)
+            first_row = max(start, sequence.next_output)
+            stop = min(len(sequence.tokens), start + min(share, room), first_row + outputs)
+            if stop > start:
+                stops[sequence] = stop
+                room -= stop - start
+                outputs -= max(0, stop - first_row)
+
+    def _uncached(self, sequence: Sequence) -> int:
+        """How many of a sequence's tokens are neither computed nor in the prefix cache."""
+        return len(sequence.tokens) - max(sequence.computed, self.pool.match(sequence.reusable)[1])
+
+    def _reuse(self, sequence: Sequence) -> None:
+        """Advance a sequence past the longest prefix that the cache holds."""
+        sequence.computed = self.pool.reuse(sequence.pages, sequence.reusable, sequence.computed)
+        sequence.cached += max(0, sequence.computed - sequence.max_computed)
+        sequence.max_computed = max(sequence.computed, sequence.max_computed)
+
+    def _allocate_pages(self, stops: Stops) -> None:
+        """Give each scheduled sequence its pages, preempting the youngest if they run out."""
+        for sequence in self.running:  # Preempting shortens the list, which ends the loop early.
+            while sequence in stops and not self.pool.grow(sequence.pages, stops[sequence]):
+                stops.pop(self._preempt(), None)
+
+    def _preempt(self) -> Sequence:
+        """Send the youngest sequence back to the queue and release its pages. What the prefix cache
+        loses meanwhile is recomputed, to the same bits.
+        """
+        sequence = self.running.pop()
+        self.pool.release(sequence.pages)
+        sequence.computed = 0
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+        return sequence
+
+    def _add_drafts(self, stops: Stops) -> None:
+        """Extend the decoding spans with their draft tokens, while the step has room."""
+        room = min(MAX_SPECULATIVE_STEP, self._max_outputs) - len(stops)
+        for sequence, stop in stops.items():
+            count = min(room, len(sequence.draft))
+            if count > 0 and self.pool.grow(sequence.pages, stop + count):
+                stops[sequence] += count
+                room -= count
+
+
+def _computes_prefix_of(leader: Sequence, follower: Sequence) -> bool:
+    """Whether `leader` is about to compute tokens that `follower` could then take from the cache."""
+    end = min(leader.computed + MIN_SHARED_PREFIX, follower.next_output)
+    ahead = follower.use_cache and follower.computed <= leader.computed < end
+    return ahead and leader.tokens[:end] == follower.tokens[:end]
+
+
+def _span(sequence: Sequence, stop: int) -> Span:
+    tokens = sequence.tokens[sequence.computed : stop]
+    tokens += sequence.draft[: max(0, stop - len(sequence.tokens))]
+    pages = [page.number for page in sequence.pages]
+    return Span(tokens, sequence.computed, pages, max(0, stop - sequence.next_output))

@@ -1,0 +1,1 @@
+"""Speculative decoding: proposers offer draft tokens, which `jobs.Generation` verifies."""

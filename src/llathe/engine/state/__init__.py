@@ -1,0 +1,1 @@
+"""What the model keeps for each sequence: the paged KV cache, its prefix cache and their sizes."""
