@@ -2,15 +2,26 @@
 
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
 from llathe import models
 from llathe.backends import Settings, open_backend
+from llathe.chat import (
+    ChatRequest,
+    Content,
+    Messages,
+    Part,
+    PreparedChat,
+    Reasoning,
+    ToolCall,
+    Tools,
+    content_only,
+)
 from llathe.engine.engine import Engine
 from llathe.engine.infill import plan_infill
 from llathe.engine.jobs import Job
@@ -21,14 +32,10 @@ from llathe.engine.state.sizing import cache_budget, pool_size
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
 from llathe.text import load_tokenizer
-from llathe.text.reply import Content, Part, Reasoning, ReplyParser, ToolCall, Tools, parser_for
 
 __all__ = ["Completion", "Content", "Model", "Reasoning", "ToolCall", "load"]
 
 Prompt = str | Sequence[int]
-Messages = Sequence[Mapping[str, Any]]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # A row of logits is up to 1 MiB, so a whole batch of them could outweigh a small model.
 LOGIT_BYTES_PER_STEP = 128 << 20
@@ -52,7 +59,7 @@ def load(
 
     `quant` quantizes float weights on the way. `context` is the most tokens in a request, and
     `batch_size` the most in a step. `cache_mib` is the prefix cache's budget. `splitter` overrides
-    the tokenizer's own, and `progress` shows downloads on standard error.
+    the BPE pre-tokenizer, and `progress` shows downloads on standard error.
     """
     if not isinstance(source, str | os.PathLike):
         raise RequestError(f"source must be a path or a repository's name, not {source!r:.60}")
@@ -95,10 +102,11 @@ class Model:
         weakref.finalize(self, engine.stop)
 
     def tokenize(self, text: str, bos: bool = False, special: bool = False) -> list[int]:
-        """With `special`, the spelling of a control token becomes that token."""
+        """The ids of `text`. With `special`, a control token's spelling becomes that token."""
         return self._tokenizer.encode(text, bos=flag("bos", bos), special=flag("special", special))
 
     def detokenize(self, ids: Sequence[int]) -> str:
+        """The text of token ids, with control tokens spelled out."""
         return self._tokenizer.decode(_ids(ids))
 
     def logits(self, ids: Sequence[int], start: int = 0) -> Floats:
@@ -110,7 +118,7 @@ class Model:
         return result
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
-        """Continue ids as they are, or a text with its control tokens parsed and its BOS."""
+        """Continue a prompt: ids as they are, or a text with its BOS and control tokens parsed."""
         request = Generate(self._encode(prompt), Options.parse(options))
         return self._complete(self.engine.prepare(request))[0]
 
@@ -139,9 +147,9 @@ class Model:
 
         Reasoning and calls of `tools` are taken out of the text, into fields of their own.
         """
-        job, parser = self._chat(messages, tools, template_variables, options, streamed=False)
-        (completion,) = self._complete([job])
-        return _with_parts(completion, parser.push(completion.text) + parser.flush())
+        chat = self._prepare_chat(messages, tools, template_variables, options, streamed=False)
+        (completion,) = self._complete(self.engine.prepare(chat.request))
+        return chat.parse(completion)
 
     def infill(
         self,
@@ -173,7 +181,8 @@ class Model:
         """
         match prompt_or_messages:
             case [Mapping(), *_]:
-                return _content(self.stream_parts(cast("Messages", prompt_or_messages), **options))
+                messages = cast("Messages", prompt_or_messages)
+                return content_only(self.stream_parts(messages, **options))
         tokens = self._encode(cast("Prompt", prompt_or_messages))
         return self._pieces(*self.engine.prepare(Generate(tokens, Options.parse(options), True)))
 
@@ -185,9 +194,9 @@ class Model:
         template_variables: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Generator[Part, None, Completion]:
-        """Like `stream` for `chat`, but gives Reasoning and ToolCall as well as Content."""
-        job, parser = self._chat(messages, tools, template_variables, options, streamed=True)
-        return _parts(self._pieces(job), parser)
+        """Stream a chat reply as Reasoning, Content and ToolCall parts. See `stream`."""
+        chat = self._prepare_chat(messages, tools, template_variables, options, streamed=True)
+        return chat.stream(self._pieces(*self.engine.prepare(chat.request)))
 
     def close(self) -> None:
         """Release the model's threads and memory. Unfinished requests raise RequestError."""
@@ -202,21 +211,17 @@ class Model:
     def _encode(self, prompt: Prompt) -> list[int]:
         return self._tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else _ids(prompt)
 
-    def _chat(
+    def _prepare_chat(
         self,
         messages: Messages,
         tools: Tools,
         variables: Mapping[str, Any] | None,
         options: Mapping[str, Any],
         streamed: bool,
-    ) -> tuple[Job, ReplyParser]:
-        parsed, variables = Options.parse(options), {} if variables is None else variables
-        if not isinstance(variables, Mapping) or not all(isinstance(x, str) for x in variables):
-            raise RequestError(f"template_variables must map names to values: {variables!r:.60}")
-        variables = variables if tools is None else {**variables, "tools": tools}
-        tokens = self._tokenizer.encode_chat(messages, **variables)
-        (job,) = self.engine.prepare(Generate(tokens, parsed, streamed))
-        return job, parser_for(self._tokenizer, tokens, tools, constrained=parsed.constrained)
+    ) -> PreparedChat:
+        variables = {} if variables is None else variables
+        chat = ChatRequest(messages, tools, template_variables=variables)
+        return chat.prepare(self._tokenizer, Options.parse(options), streamed)
 
     def _complete(self, jobs: list[Job]) -> list[Completion]:
         with ExitStack() as stack:
@@ -231,46 +236,6 @@ class Model:
                 elif event.text:
                     yield event.text
         return completion
-
-
-def _parts(
-    pieces: Generator[str, None, Completion], parser: ReplyParser
-) -> Generator[Part, None, Completion]:
-    parts: list[Part] = []
-
-    def parse(piece: str) -> list[Part]:
-        parts.extend(new := parser.push(piece))
-        return new
-
-    completion = yield from _flat_map(parse, pieces)
-    yield from (last := parser.flush())
-    return _with_parts(completion, parts + last)
-
-
-def _content(parts: Generator[Part, None, Completion]) -> Generator[str, None, Completion]:
-    return _flat_map(lambda part: [part.text] if isinstance(part, Content) else [], parts)
-
-
-def _flat_map(
-    expand: Callable[[Item], list[Result]], items: Generator[Item, None, Completion]
-) -> Generator[Result, None, Completion]:
-    """Passes on the generator's value in one direction, and its closing in the other."""
-    with closing(items):
-        while True:
-            try:
-                item = next(items)
-            except StopIteration as end:
-                return cast("Completion", end.value)
-            yield from expand(item)
-
-
-def _with_parts(completion: Completion, parts: list[Part]) -> Completion:
-    return replace(
-        completion,
-        text="".join(part.text for part in parts if isinstance(part, Content)),
-        reasoning="".join(part.text for part in parts if isinstance(part, Reasoning)),
-        tool_calls=[part for part in parts if isinstance(part, ToolCall)],
-    )
 
 
 def _ids(ids: object) -> list[int]:

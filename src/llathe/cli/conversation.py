@@ -7,8 +7,8 @@ from contextlib import closing, suppress
 from typing import Any, TextIO
 
 from llathe.api import Completion, Model
+from llathe.chat import Content, Part, Reasoning
 from llathe.errors import ContextError, LlatheError, RequestError
-from llathe.text.reply import Content, Part, Reasoning
 
 HELP = """\
 Ctrl-C stops an answer, and Ctrl-D leaves. End a line with \\ to go on in the next.

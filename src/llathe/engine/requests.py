@@ -6,7 +6,7 @@ from typing import Literal
 from llathe.engine.options import Options
 from llathe.engine.sampling.line_limits import LineLimits
 from llathe.formats.tensor import Floats
-from llathe.text.reply import ToolCall
+from llathe.text.tools import ToolCall
 
 FinishReason = Literal["stop", "length"]
 Alternatives = dict[int, float]

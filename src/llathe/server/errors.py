@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
+from llathe.chat import ToolError
 from llathe.errors import LlatheError, RequestError
 
 _TYPES = {
@@ -81,5 +82,7 @@ def blame(field: str) -> Iterator[None]:
     """The layers below do not know what a request's fields are called."""
     try:
         yield
+    except ToolError as error:
+        raise invalid(error.field, str(error)) from None
     except RequestError as error:
         raise invalid(field, str(error)) from None

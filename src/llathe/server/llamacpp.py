@@ -124,7 +124,9 @@ def detokenize(service: Service, body: Detokenizing) -> Json:
 def apply_template(service: Service, body: Conversation) -> Json:
     """The prompt that a conversation comes to."""
     tokenizer = service.pick(body.model, service.chat).tokenizer
-    return {"prompt": tokenizer.decode(body.prompt(tokenizer))}
+    with blame("messages"):
+        tokens = body.chat_request().prompt(tokenizer)
+    return {"prompt": tokenizer.decode(tokens)}
 
 
 @dialect.get("/tokenizer_info")

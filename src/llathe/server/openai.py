@@ -9,6 +9,7 @@ from uuid import uuid4
 from fastapi import Request
 from pydantic import Field
 
+from llathe.chat import Content, Part, PreparedChat, Reasoning, ToolCall, new_call_id
 from llathe.engine.infill import plan_infill
 from llathe.engine.jobs import Job
 from llathe.engine.requests import Completion, Generate, Token
@@ -19,7 +20,6 @@ from llathe.server.errors import blame, invalid
 from llathe.server.reply import Reply, StreamableReply, event, timings
 from llathe.server.routes import Dialect
 from llathe.server.service import Served, Service
-from llathe.text.reply import Content, Part, Reasoning, ToolCall, parser_for
 
 dialect = Dialect("OpenAI")
 
@@ -89,10 +89,8 @@ def chat(service: Service, body: ChatCompletion) -> Reply:
     options = served.options(_options(served, body))
     if body.logprobs:
         options = replace(options, logprobs=True, top_logprobs=body.top_logprobs)
-    if schema := body.forced_call():
-        options = replace(options, json_schema=schema)
-    served.check_length("messages", body.kept_text)
-    return _ChatReply(served, body, Generate(body.prompt(served.tokenizer), options, body.stream))
+    prepared = served.prepare_chat("messages", body.chat_request(), options, body.stream)
+    return _ChatReply(served, body, prepared)
 
 
 def _options(served: Served, body: Generation) -> Json:
@@ -191,27 +189,27 @@ class _TextReply(_OpenAiReply):
 class _ChatReply(_OpenAiReply):
     id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, served: Served, body: ChatCompletion, request: Generate) -> None:
-        super().__init__(served, served.jobs("messages", [request], body.n), body)
-        tools, constrained = body.offered, request.options.constrained
-        self._parsers = [
-            parser_for(served.tokenizer, request.tokens, tools, constrained=constrained)
-            for _ in self.jobs
-        ]
-        self._scored, self._calls = body.logprobs, [0] * body.n
+    def __init__(self, served: Served, body: ChatCompletion, prepared: PreparedChat) -> None:
+        super().__init__(served, served.jobs("messages", [prepared.request], body.n), body)
+        self._prepared, self._scored = prepared, body.logprobs
+        # For streaming: each choice's parser, its calls so far, and what its first delta adds.
+        self._parsers = [prepared.parser() for _ in self.jobs]
+        self._calls = [0] * body.n
         self._roles = {index: {"role": "assistant", "content": ""} for index in range(body.n)}
 
     def choice(self, index: int, completion: Completion) -> Json:
-        parser = self._parsers[index]
-        message = self._message(index, parser.push(completion.text) + parser.flush())
-        for call in message.get("tool_calls", ()):
-            del call["index"]
-        empty = None if self._calls[index] else ""
+        reply = self._prepared.parse(completion)
+        empty = None if reply.tool_calls else ""
+        message: Json = {"role": "assistant", "content": reply.text or empty}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["tool_calls"] = [_tool_call(call) for call in reply.tool_calls]
         return {
             "index": index,
-            "message": {"role": "assistant", "content": empty} | message,
+            "message": message,
             "logprobs": self._scores(list(logprobs.drawn(completion))),
-            "finish_reason": self._reason(index, completion),
+            "finish_reason": _finish_reason(completion, len(reply.tool_calls)),
         }
 
     def token(self, index: int, token: Token) -> bytes:
@@ -220,7 +218,8 @@ class _ChatReply(_OpenAiReply):
 
     def ending(self, index: int, completion: Completion) -> bytes:
         rest = self._delta(index, self._parsers[index].flush(), None)
-        last = self._delta(index, [], None) | {"finish_reason": self._reason(index, completion)}
+        reason = _finish_reason(completion, self._calls[index])
+        last = self._delta(index, [], None) | {"finish_reason": reason}
         return (self.chunk(rest) if rest["delta"] else b"") + self.chunk(last, completion)
 
     def _delta(self, index: int, parts: list[Part], scores: Json | None) -> Json:
@@ -235,10 +234,8 @@ class _ChatReply(_OpenAiReply):
                     message["content"] = message.get("content", "") + text
                 case Reasoning(text):
                     message["reasoning_content"] = message.get("reasoning_content", "") + text
-                case ToolCall(name, arguments):
-                    # Mistral's templates take back no id but one of nine letters and digits.
-                    call = {"index": self._calls[index], "id": uuid4().hex[:9], "type": "function"}
-                    call["function"] = {"name": name, "arguments": arguments}
+                case ToolCall():
+                    call = {"index": self._calls[index]} | _tool_call(part)
                     message.setdefault("tool_calls", []).append(call)
                     self._calls[index] += 1
         return message
@@ -248,6 +245,12 @@ class _ChatReply(_OpenAiReply):
             return None
         return {"content": [logprobs.entry(self.served.tokenizer, token) for token in tokens]}
 
-    def _reason(self, index: int, completion: Completion) -> str:
-        called = self._calls[index] and completion.finish_reason == "stop"
-        return "tool_calls" if called else completion.finish_reason
+
+def _tool_call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": new_call_id(), "type": "function", "function": function}
+
+
+def _finish_reason(completion: Completion, calls: int) -> str:
+    called = calls and completion.finish_reason == "stop"
+    return "tool_calls" if called else completion.finish_reason

@@ -6,6 +6,7 @@ from functools import cached_property
 from importlib.metadata import version
 
 from llathe.api import Model
+from llathe.chat import ChatRequest, PreparedChat
 from llathe.engine.jobs import Job
 from llathe.engine.options import Options
 from llathe.engine.requests import Generate
@@ -52,6 +53,14 @@ class Served:
         parts = prompt if isinstance(prompt, list) else [prompt]
         self.check_length(source, "".join(part for part in parts if isinstance(part, str)))
         return encode_prompt(self.tokenizer, prompt)
+
+    def prepare_chat(
+        self, source: str, chat: ChatRequest, options: Options, streamed: bool
+    ) -> PreparedChat:
+        """The conversation core's `prepare`, with its errors laid to the field `source`."""
+        self.check_length(source, chat.message_text())
+        with blame(source):
+            return chat.prepare(self.tokenizer, options, streamed)
 
     def jobs(self, source: str, requests: list[Generate], samples: int = 1) -> list[Job]:
         """`samples` jobs for each request in turn. `source` is the prompts' field."""

@@ -1,4 +1,4 @@
-"""The Jinja dialect that chat templates are written in, which is that of transformers."""
+"""The sandboxed Jinja environment for chat templates, with the extensions that transformers has."""
 
 import json
 from datetime import datetime

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from llathe.errors import RequestError
 from llathe.text.checks import check_text
-from llathe.text.reply import TAGS
+from llathe.text.tags import TAGS
 from llathe.text.tokenizer import Tokenizer
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from llathe.errors import RequestError
 from llathe.formats.checkpoint import Checkpoint
 from llathe.text.bpe import Encoder, token_bytes
-from llathe.text.chat import ChatTemplate, Message
+from llathe.text.chat_template import ChatTemplate, Message
 from llathe.text.checks import check_text
 from llathe.text.folder import read_folder
 from llathe.text.metadata import read_metadata

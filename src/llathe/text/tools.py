@@ -1,23 +1,26 @@
-"""Tools and calls to them, as callers give them and as chat templates want them."""
+"""Tool definitions and tool calls: their validation, and the shape that chat templates expect."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from llathe.errors import RequestError
 
+Tools = Sequence[Mapping[str, Any]] | None
+"""Each is {"type": "function", "function": {"name": ..., "parameters": ...}}."""
+
 
 @dataclass(frozen=True)
 class ToolCall:
-    """`arguments` is the text of a JSON object."""
+    """A model's call of the tool `name`. `arguments` is the text of a JSON object."""
 
     name: str
     arguments: str
 
 
 def tool_names(tools: object) -> frozenset[str]:
-    """Of None, or of a list of {"type": "function", "function": {"name": ..., ...}}."""
+    """Check that `tools` has the shape of Tools, and return their names."""
     tools = _list([] if tools is None else tools, "tools")
     return frozenset(_function(tool, f"tools[{i}]")["name"] for i, tool in enumerate(tools))
 

@@ -3,9 +3,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.texts import byte_level, controls
 
+from llathe.chat import Content, Reasoning, ToolCall
+from llathe.chat.parser import ReplyParser, parser_for
 from llathe.errors import RequestError
 from llathe.text import TextStream
-from llathe.text.reply import TAGS, Content, Reasoning, ReplyParser, ToolCall, parser_for
+from llathe.text.tags import TAGS
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 ADD = ToolCall("add", '{"a": "é"}')

@@ -1,54 +1,38 @@
-"""An assistant's reply, split as it streams into reasoning, content and tool calls."""
+"""The streaming parser that splits an assistant's reply into reasoning, content and tool calls."""
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
+from llathe.chat.parts import Content, Part, Reasoning
+from llathe.text.tags import CALL, END_CALL, END_THINK, THINK
 from llathe.text.tokenizer import Tokenizer
-from llathe.text.tools import ToolCall, tool_names
-
-__all__ = ["TAGS", "Content", "Part", "Reasoning", "ReplyParser", "ToolCall", "parser_for"]
-
-THINK, END_THINK, CALL, END_CALL = TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-"""Streams spell these out, even where they are control tokens."""
+from llathe.text.tools import ToolCall, Tools, tool_names
 
 # A closing tag inside one of the call's strings does not close it.
 _CALL_BODY = re.compile(rf'((?:"(?:[^"\\]|\\.)*+"|(?!{END_CALL})[^"])*+){END_CALL}', re.DOTALL)
 _CALL_KEYS = {"arguments", "parameters", "type", "id"}
 
-Tools = Sequence[Mapping[str, Any]] | None
-
-
-@dataclass(frozen=True)
-class Content:
-    text: str
-
-
-@dataclass(frozen=True)
-class Reasoning:
-    text: str
-
-
-Part = Content | Reasoning | ToolCall
-
 
 def parser_for(
     tokenizer: Tokenizer, prompt_tokens: Sequence[int], tools: Tools, *, constrained: bool = False
 ) -> "ReplyParser":
-    """For the reply to a prompt, whose template may have opened the reasoning already. A reply
-    that is `constrained` by a schema or a grammar has no way to close it, and is the answer.
+    """A parser for the reply to `prompt_tokens`, whose template may have opened the reasoning
+    already.
+
+    A reply that is `constrained` by a schema or a grammar has no way to close it, and is all
+    answer.
     """
     ending = b"".join(map(tokenizer.piece, prompt_tokens[-16:])).rstrip()
     return ReplyParser(tools, reasoning=ending.endswith(THINK.encode()) and not constrained)
 
 
 class ReplyParser:
-    """The parts depend on the text alone, not on how it is divided.
+    """Parses one reply as its text arrives. The parts do not depend on how the text is divided.
 
     Reasoning counts only at the start of a reply, and a call only if it is well formed and names
     one of `tools`. Both take the white space around them. Everything else is content, unchanged.
+    With `reasoning`, the reply starts inside `<think>`.
     """
 
     def __init__(self, tools: Tools = None, *, reasoning: bool = False) -> None:
@@ -62,7 +46,7 @@ class ReplyParser:
             self._state = self._reasoning
 
     def push(self, text: str) -> list[Part]:
-        """The parts that are now certain. A call comes whole, once it is complete."""
+        """Add text, and return the parts that are now certain. A call comes whole."""
         self._held += text
         parts: list[Part] = []
         state = None
@@ -75,7 +59,7 @@ class ReplyParser:
         return parts
 
     def flush(self) -> list[Part]:
-        """Whatever is still held back when the reply ends."""
+        """End the reply, and return the parts that were still held back."""
         self._ended = True
         return self.push("")
 
@@ -94,7 +78,7 @@ class ReplyParser:
             self._skip(self._held.lstrip().removeprefix(END_THINK), self._answer)
 
     def _answer(self) -> Iterator[Part]:
-        """Llama 3's calls have no tags: they are the whole answer."""
+        """The start of the answer, which for Llama 3 may be a bare JSON call with no tags."""
         if not self._names:
             yield Content(self._held)
             self._held = ""

@@ -1,4 +1,4 @@
-"""Chat messages, and the template that turns them into a prompt."""
+"""Renders messages into a prompt with a model's Jinja chat template."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,10 @@ Message = Mapping[str, Any]
 
 
 class ChatTemplate:
-    """Compiled when first used, so that a broken template does not keep a model from loading."""
+    """A model's chat template, which keeps message text from being read as special tokens.
+
+    It is compiled when first used, so that a broken template does not keep a model from loading.
+    """
 
     def __init__(self, source: str, tokens: Mapping[str, str], markers: Spellings) -> None:
         """`tokens` are variables such as `bos_token`. Only the template may write `markers`."""
@@ -26,7 +29,7 @@ class ChatTemplate:
         self._separators = set(re.findall(r"""split\(\s*["'](.+?)["']""", source))
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """The prompt, in which every marker that came from the arguments is escaped."""
+        """The prompt's text. Special tokens that the messages or variables spell are escaped."""
         from jinja2.exceptions import SecurityError
 
         if not isinstance(messages, list | tuple) or not messages:

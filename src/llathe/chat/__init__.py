@@ -1,0 +1,30 @@
+"""The conversation core: messages, tools and controls in; reasoning, text and tool calls out.
+
+Python's API, the terminal and each server dialect build a ChatRequest and prepare it. They run the
+engine request that results, and read the reply through the PreparedChat. Nothing here starts a job
+or waits for one, so that threads and event loops can share it.
+"""
+
+from llathe.chat.parser import ReplyParser
+from llathe.chat.parts import Content, Part, Reasoning
+from llathe.chat.request import ChatRequest, Messages, PreparedChat
+from llathe.chat.streaming import content_only
+from llathe.chat.tool_choice import NamedTool, ToolChoice, ToolError, new_call_id
+from llathe.text.tools import ToolCall, Tools
+
+__all__ = [
+    "ChatRequest",
+    "Content",
+    "Messages",
+    "NamedTool",
+    "Part",
+    "PreparedChat",
+    "Reasoning",
+    "ReplyParser",
+    "ToolCall",
+    "ToolChoice",
+    "ToolError",
+    "Tools",
+    "content_only",
+    "new_call_id",
+]
