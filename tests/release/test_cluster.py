@@ -15,7 +15,7 @@ from support.oracles import require_modules
 from support.server import PATIENCE, PROGRAM, Answer, launch, serve, wait_for
 from support.tiny import write_tiny_gguf
 
-from llathe.server.cluster.affinity import CROWD
+from llathe.server.cluster.affinity import MAX_RUNNING_PER_KEY
 
 pytestmark = pytest.mark.release
 
@@ -171,12 +171,12 @@ def test_hanging_up_frees_the_work(front, fields):
 
 def test_a_crowd_with_one_prefix_reaches_both_replicas(front):
     with ExitStack() as crowd:
-        for count in range(1, 4 * CROWD + 30):
+        for count in range(1, 4 * MAX_RUNNING_PER_KEY + 30):
             crowd.enter_context(closing(front.send("POST", "/completion", ENDLESS)))
             wait_for(lambda count=count: len(busy(front)) == count)
             if len({slot["replica"] for slot in busy(front)}) == 2:
                 break
-        assert CROWD < count < 4 * CROWD + 29
+        assert MAX_RUNNING_PER_KEY < count < 4 * MAX_RUNNING_PER_KEY + 29
     wait_for(lambda: not busy(front))
 
 

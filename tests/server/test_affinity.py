@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from llathe.server.cluster.affinity import CROWD, Affinity
+from llathe.server.cluster.affinity import MAX_RUNNING_PER_KEY, Affinity
 
 START = "x" * 300
 
@@ -42,9 +42,11 @@ def test_what_has_no_prompt_goes_anywhere(body):
 
 def test_a_crowded_prefix_is_split_by_what_follows_until_the_crowd_has_gone():
     affinity = Affinity()
-    bodies = [json.dumps({"prompt": f"{START}{n}"}).encode() for n in range(CROWD + 3)]
+    bodies = [
+        json.dumps({"prompt": f"{START}{n}"}).encode() for n in range(MAX_RUNNING_PER_KEY + 3)
+    ]
     for _ in range(2):
         with ExitStack() as running:
             keys = [running.enter_context(affinity.key(body)) for body in bodies]
-        assert keys[:CROWD] == [key({"prompt": START})] * CROWD
+        assert keys[:MAX_RUNNING_PER_KEY] == [key({"prompt": START})] * MAX_RUNNING_PER_KEY
         assert len(set(keys)) == 4

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.server import PATIENCE, serve
 from support.tiny import write_tiny_gguf
 
-from llathe.server import limits
+from llathe.server import request_limits
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "!"}]
@@ -39,11 +39,11 @@ GOOD = [
         (TEXT, {"prompt": "a", "top_p": 1.5}, "top_p"),
         (TEXT, {"prompt": "a", "temperature": "hot"}, "temperature"),
         (TEXT, {"prompt": "a", "max_tokens": -2}, "max_tokens"),
-        (TEXT, {"prompt": "a", "n": limits.SAMPLES + 1}, "n"),
-        (TEXT, {"prompt": ["a"] * (limits.QUEUE + 1)}, "n"),
-        (TEXT, {"prompt": "a", "logprobs": limits.ALTERNATIVES + 1}, "logprobs"),
-        (TEXT, {"prompt": "a", "stop": ["x"] * (limits.STOP_STRINGS + 1)}, "stop"),
-        (TEXT, {"prompt": "a", "stop": "x" * (limits.STOP_CHARACTERS + 1)}, "stop[0]"),
+        (TEXT, {"prompt": "a", "n": request_limits.SAMPLES + 1}, "n"),
+        (TEXT, {"prompt": ["a"] * (request_limits.QUEUE + 1)}, "n"),
+        (TEXT, {"prompt": "a", "logprobs": request_limits.ALTERNATIVES + 1}, "logprobs"),
+        (TEXT, {"prompt": "a", "stop": ["x"] * (request_limits.STOP_STRINGS + 1)}, "stop"),
+        (TEXT, {"prompt": "a", "stop": "x" * (request_limits.STOP_CHARACTERS + 1)}, "stop[0]"),
         (TEXT, {"prompt": "a", "logit_bias": {"99999": 1}}, "logit_bias"),
         (TEXT, {"prompt": "a", "logit_bias": {"1": "high"}}, "logit_bias"),
         (TEXT, {"segments": {}}, "segments.prefix"),
@@ -95,23 +95,25 @@ def test_a_body_that_is_not_an_object(scripted, data):
 
 
 def test_nesting_up_to_the_limit(scripted):
-    for depth, status in ((limits.NESTING - 1, 200), (limits.NESTING, 400)):
+    for depth, status in ((request_limits.NESTING - 1, 200), (request_limits.NESTING, 400)):
         body = {"content": "", "unknown": json.loads("[" * depth + "]" * depth)}
         assert scripted.post("/tokenize", body).status == status
 
 
 def test_a_large_body_is_refused_before_it_is_sent(scripted):
-    promise = {"Content-Length": str(limits.BODY_BYTES + 1)}
+    promise = {"Content-Length": str(request_limits.BODY_BYTES + 1)}
     with closing(scripted.send("POST", TEXT, None, promise)) as connection:
         assert connection.getresponse().status == 413
-    body = b'{"content": "a"}'.ljust(limits.BODY_BYTES)
+    body = b'{"content": "a"}'.ljust(request_limits.BODY_BYTES)
     assert scripted.post("/tokenize", body).status == 200
     assert scripted.post("/tokenize", iter([body, b" "])).status == 413
 
 
 def test_headers_that_never_end_are_refused(scripted):
     with socket.create_connection(("127.0.0.1", scripted.port), PATIENCE) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nCookie: ".ljust(limits.HEADER_BYTES + 1, b"a"))
+        connection.sendall(
+            b"GET /health HTTP/1.1\r\nCookie: ".ljust(request_limits.HEADER_BYTES + 1, b"a")
+        )
         assert connection.recv(12) == b"HTTP/1.1 400"
 
 

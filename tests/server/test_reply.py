@@ -9,7 +9,7 @@ import pytest
 from llathe.engine.jobs import Scoring
 from llathe.engine.requests import Score, Token
 from llathe.engine.stream import Stream
-from llathe.server.journal import Entry
+from llathe.server.access_log import AccessRecord
 from llathe.server.reply import StreamableReply
 
 TOKEN = Token(1, "a", None, None)
@@ -33,7 +33,7 @@ class Letters(StreamableReply):
         async def send(message):
             self.sent.append(message)
 
-        await self({"entry": Entry("", 0)}, self.hung_up.wait, send)
+        await self({"access_record": AccessRecord("", 0)}, self.hung_up.wait, send)
 
 
 async def turns(count):

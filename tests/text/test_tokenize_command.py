@@ -42,7 +42,10 @@ def test_control_tokens_are_parsed_on_request(tokenize):
     assert tokenize("MODEL", "<|im_end|>", "--ids", "--special") == [BOS, EOS]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding",
+    ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le"],
+)
 def test_files(tokenize, tmp_path, encoding):
     text, path = "café\\n\r\n", tmp_path / "text"
     path.write_bytes(text.encode(encoding))

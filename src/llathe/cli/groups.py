@@ -1,4 +1,4 @@
-"""Lets a command take a run of flags as one dataclass. typer knows only single parameters."""
+"""Lets a command take a group of flags as one dataclass, which typer cannot do by itself."""
 
 from collections.abc import Callable
 from dataclasses import is_dataclass

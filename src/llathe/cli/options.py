@@ -31,7 +31,12 @@ ValueType = Annotated[
 Device = Annotated[str, Option("-dev", "--device", help="cpu, gpu, or reference for NumPy.")]
 Compute = Annotated[str, Option("--compute", help="Activations: auto, int8 or f32.")]
 Splitter = Annotated[
-    str | None, Option("--splitter", help="The BPE splitter, if the file's is missing or unknown.")
+    str | None,
+    Option(
+        "--splitter",
+        "--pre-tokenizer",
+        help="The BPE pre-tokenizer, if the file's is missing or unknown.",
+    ),
 ]
 GpuLayers = Annotated[
     int, Option("-ngl", "--n-gpu-layers", "--gpu-layers", help="Above 0, all layers go to the GPU.")
@@ -61,7 +66,7 @@ class Loading:
     flash_attention: FlashAttention = "on"
 
     def arguments(self) -> dict[str, Any]:
-        """For `llathe.load`."""
+        """Keyword arguments for `llathe.load`."""
         return {
             "quant": self.quant,
             "threads": self.threads,
@@ -115,6 +120,6 @@ def number_list(flag: str, texts: list[str], least: int = 0) -> list[int]:
 
 
 def say(*messages: str) -> None:
-    """On standard error, each in a line of its own."""
+    """Print each message on standard error, after the program's name."""
     for message in messages:
         print(f"llathe: {message}", file=sys.stderr)

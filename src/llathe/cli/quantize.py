@@ -24,7 +24,7 @@ from llathe.formats.source import open_checkpoint
 from llathe.formats.tensor import Tensor
 from llathe.text import vocabulary_metadata
 
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 
 
 def command(
@@ -36,7 +36,7 @@ def command(
     """Write a float model as a GGUF file of smaller weights, which llama.cpp also loads."""
     find_mix(type)  # A mistake should not have to wait for a download.
     threads = default_threads()[0] if threads is None else threads
-    whole_number("threads", threads, 1, MOST_THREADS)
+    whole_number("threads", threads, 1, MAX_THREADS)
     start = time.perf_counter()
     original = open_checkpoint(source, progress=True)
     if out.exists() and any(out.samefile(file) for file in _files(original) if file.exists()):
@@ -63,7 +63,7 @@ def command(
 
 
 def _files(checkpoint: Checkpoint) -> list[Path]:
-    """All that a checkpoint may be read from. A GGUF file inside its folder is not."""
+    """The files that a checkpoint may be read from. A GGUF file inside its folder is not one."""
     path = checkpoint.path
     if path.is_dir():
         return [file for file in path.iterdir() if file.suffix != ".gguf"]

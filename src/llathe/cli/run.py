@@ -9,13 +9,13 @@ from typer import Argument, Option
 
 from llathe.api import load
 from llathe.cli import options
-from llathe.cli.conversation import Conversation, timings
 from llathe.cli.sampling import Sampling
+from llathe.cli.terminal import TerminalChat, timings
 from llathe.cli.text_file import (
     is_terminal_input,
     read_standard_input,
     read_text_file,
-    without_mark,
+    strip_bom,
 )
 from llathe.errors import RequestError
 
@@ -57,14 +57,14 @@ def command(
             raise RequestError(f"{source} has no chat template: add --raw to continue a text")
         summary = f"{loaded.backend}, {loaded.threads} threads | "
         summary += f"load {time.perf_counter() - start:.2f} s"
-        conversation = Conversation(loaded, system, raw, chosen)
+        terminal = TerminalChat(loaded, system, raw, chosen)
         if prompt is None:
             print(summary, file=sys.stderr)
-            conversation.hold()
+            terminal.interact()
         else:
-            completion = conversation.answer(prompt)
+            completion = terminal.answer(prompt)
             print(f"{summary} | {timings(completion)}", file=sys.stderr)
-            if conversation.filled_context(completion):
+            if terminal.filled_context(completion):
                 options.say(f"the answer filled the context of {loaded.context} tokens; see -c")
 
 
@@ -76,4 +76,4 @@ def _read_prompt(argument: str | None, option: str | None, file: Path | None) ->
         return argument if option is None else option
     if file is None and is_terminal_input():
         return None
-    return without_mark(read_text_file(file) if file else read_standard_input())
+    return strip_bom(read_text_file(file) if file else read_standard_input())

@@ -1,4 +1,4 @@
-"""The flags that say how an answer is drawn, under llama.cpp's names."""
+"""The sampling flags, under llama.cpp's names."""
 
 import re
 from dataclasses import asdict, dataclass
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from llathe.cli.text_file import read_text_file, without_mark
+from llathe.cli.text_file import read_text_file, strip_bom
 from llathe.engine.options import Options
 from llathe.errors import RequestError
 
@@ -63,11 +63,11 @@ class Sampling:
     grammar: Annotated[str | None, Option(help="Hold the answer to this GBNF grammar.")] = None
     grammar_file: Annotated[Path | None, Option(help="A file with the grammar.")] = None
     speculate: Annotated[
-        bool, Option(help="Guess ahead from the context; the answer is the same.")
+        bool, Option(help="Speculative decoding by prompt lookup; the answer is the same.")
     ] = Options.speculate
 
     def options(self) -> dict[str, Any]:
-        """For `Model.stream`. They are checked here, so that no mistake waits for a model."""
+        """Keyword arguments for `Model.stream`, validated before a model is loaded."""
         given = asdict(self)
         given["logit_bias"] = _logit_bias(self.logit_bias or [])
         for name, flag in (("json_schema", "--json-schema"), ("grammar", "--grammar")):
@@ -79,7 +79,7 @@ class Sampling:
 def _text_or_file(flag: str, text: str | None, file: Path | None) -> str | None:
     if text is not None and file is not None:
         raise RequestError(f"give {flag} or {flag}-file, not both")
-    return text if file is None else without_mark(read_text_file(file))
+    return text if file is None else strip_bom(read_text_file(file))
 
 
 def _logit_bias(items: list[str]) -> dict[int, float]:

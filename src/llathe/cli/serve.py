@@ -7,14 +7,14 @@ from typing import Annotated
 from typer import Option
 
 from llathe.cli import options
-from llathe.cli.text_file import read_text_file, without_mark
+from llathe.cli.text_file import read_text_file, strip_bom
 from llathe.engine.options import Options
 from llathe.errors import RequestError
-from llathe.server import limits
+from llathe.server import request_limits
+from llathe.server.access_control import AccessPolicy
 from llathe.server.app import create_app
-from llathe.server.guard import Access
-from llathe.server.loading import Recipe, open_service
-from llathe.server.process import favour_engine, listen, serve
+from llathe.server.loading import ServiceConfig, open_service
+from llathe.server.process import listen, serve, tune_interpreter
 
 KEY_VARIABLES = ["LLATHE_API_KEY", "LLAMA_API_KEY"]
 
@@ -42,7 +42,7 @@ def command(
     ] = None,
     max_queue: Annotated[
         int, Option(min=1, help="Most answers that run or wait; then requests get 429.")
-    ] = limits.QUEUE,
+    ] = request_limits.QUEUE,
     replicas: Annotated[
         int | None, Option(min=1, help="Run this many copies of the model on Ray Serve.")
     ] = None,
@@ -102,7 +102,9 @@ def command(
         raise RequestError("--ray-address needs --replicas")
     settings = {"context": context or None, "cache_mib": cache_mib, "progress": True}
     settings |= loading.arguments()
-    recipe = Recipe(source, chat_model, alias, splitter, settings, defaults, max_queue, warm_up)
+    config = ServiceConfig(
+        source, chat_model, alias, splitter, settings, defaults, max_queue, warm_up
+    )
 
     with listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
@@ -110,27 +112,33 @@ def command(
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         banner = f"llathe: listening on {url}"
         if replicas:
-            from llathe.server.cluster.joining import join
+            from llathe.server.cluster.connection import connect
 
-            with join(ray_address, replicas * (loading.threads or 1)) as nodes:
+            with connect(ray_address, replicas * (loading.threads or 1)) as nodes:
                 from llathe.server.cluster.deployment import deploy  # This imports Ray.
 
-                with deploy(recipe, replicas, nodes, port, options.say) as front:
+                with deploy(config, replicas, nodes, port, options.say) as front:
                     serve(front.app(access), lambda: front.load, listener, banner)
         else:
-            with open_service(recipe, options.say) as service:
+            with open_service(config, options.say) as service:
                 app = create_app(service, access)
-                favour_engine()
+                tune_interpreter()
                 serve(app, lambda: service.load, listener, banner)
 
 
-def choose_access(address: str, keys: list[str], origins: list[str], hosts: list[str]) -> Access:
-    """Host names matter only where being on this machine is all that lets a client in."""
+def choose_access(
+    address: str, keys: list[str], origins: list[str], hosts: list[str]
+) -> AccessPolicy:
+    """The access policy for a server at `address`.
+
+    Host names are checked if any are given, or if being on this machine is all that lets a client
+    in.
+    """
     local = ip_address(address).is_loopback
     if not local and not keys:
         options.say(f"warning: anyone who can reach {address} can use this server: see --api-key")
     names = [name.lower() for name in hosts] if hosts or (local and not keys) else None
-    return Access(keys, [origin.rstrip("/") for origin in origins], names)
+    return AccessPolicy(keys, [origin.rstrip("/") for origin in origins], names)
 
 
 def _split(text: str) -> list[str]:
@@ -138,7 +146,7 @@ def _split(text: str) -> list[str]:
 
 
 def _keys(given: str | None, file: Path | None) -> list[str]:
-    text = without_mark(read_text_file(file)) if file else ""
+    text = strip_bom(read_text_file(file)) if file else ""
     lines = map(str.strip, text.splitlines())
     keys = _split(given or "") + [line for line in lines if line and not line.startswith("#")]
     if not keys and (given is not None or file):

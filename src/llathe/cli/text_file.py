@@ -1,10 +1,21 @@
 """Reading a user's text, from a file or from standard input."""
 
-import json
+import re
 import sys
 from pathlib import Path
 
 from llathe.errors import RequestError
+
+# How a text starts in each encoding other than UTF-8: with a byte order mark, or else with the
+# zero bytes that pad a wide Latin character. The first match counts.
+_WIDE_STARTS = {
+    "utf-32": rb"\xff\xfe\0\0|\0\0\xfe\xff",
+    "utf-16": rb"\xff\xfe|\xfe\xff",
+    "utf-32-be": rb"\0\0..",
+    "utf-32-le": rb".\0\0\0",
+    "utf-16-be": rb"\0.(..|\Z)",
+    "utf-16-le": rb".\0(..|\Z)",
+}
 
 
 def read_text_file(path: Path) -> str:
@@ -24,17 +35,20 @@ def read_standard_input() -> str:
     return _decode(sys.stdin.buffer.read(), "standard input")
 
 
-def without_mark(text: str) -> str:
-    """Without the byte order mark that some editors put first."""
+def strip_bom(text: str) -> str:
+    """`text` without the byte order mark that some editors put first."""
     return text.removeprefix("\N{BYTE ORDER MARK}")
 
 
 def _decode(data: bytes, name: str) -> str:
-    """UTF-8, UTF-16 or UTF-32. UTF-8 is taken byte for byte, with its line ends and any BOM, so
-    that it has the same tokens as in llama.cpp.
+    """Decode UTF-8, UTF-16 or UTF-32.
+
+    UTF-8 is taken byte for byte, with its line ends and any BOM, so that it has the same tokens as
+    in llama.cpp.
     """
+    wide = (codec for codec, start in _WIDE_STARTS.items() if re.match(start, data, re.DOTALL))
     try:
-        return data.decode(json.detect_encoding(data).removesuffix("-sig"))
+        return data.decode(next(wide, "utf-8"))
     except UnicodeDecodeError as error:
         raise RequestError(
             f"{name} is not valid {error.encoding.upper()} at byte {error.start}: "

@@ -1,1 +1,3 @@
-"""The HTTP server: Tabby's, OpenAI's and llama.cpp's dialects, a module each, on one core."""
+"""The HTTP server. `app.py` assembles it, and `dialects/` has Tabby's, OpenAI's and llama.cpp's
+APIs.
+"""

@@ -1,4 +1,4 @@
-"""The ASGI application: the dialects, the page and the metrics, behind the guard."""
+"""The ASGI application: the dialects' routes, the web page and /metrics, inside the middleware."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -11,12 +11,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from llathe.errors import LlatheError
-from llathe.server import llamacpp, openai, tabby
+from llathe.server.access_control import AccessControlMiddleware, AccessPolicy
+from llathe.server.access_log import CLIENT_CLOSED_REQUEST, AccessLogMiddleware
+from llathe.server.dialects import ROUTES
 from llathe.server.errors import HttpError
-from llathe.server.guard import Access, Guard
-from llathe.server.journal import HUNG_UP, Journal
 from llathe.server.metrics import Metrics
-from llathe.server.routes import mount
+from llathe.server.routes import RouteTable
 from llathe.server.service import VERSION, Service
 
 _PAGE = Path(__file__).with_name("page")
@@ -36,25 +36,28 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(service: Service, access: Access) -> ASGIApp:
+def create_app(service: Service, access: AccessPolicy, routes: RouteTable = ROUTES) -> ASGIApp:
+    """The whole application of a single server."""
     metrics = Metrics()
-    api = create_api(service, metrics)
-    return expose(api, paths_of(api), metrics, access)
+    api = create_api(service, metrics, routes)
+    return add_middleware(api, paths_of(api), metrics, access, routes)
 
 
-def create_api(service: Service, metrics: Metrics) -> FastAPI:
+def create_api(service: Service, metrics: Metrics, routes: RouteTable) -> FastAPI:
+    """The routes without the middleware, which is what a cluster's replica runs."""
+
     async def report() -> Response:
         """Counters and gauges in Prometheus's text format."""
         return metrics.response({(name,): status for name, status in service.statuses.items()})
 
     api = FastAPI(title="llathe", version=VERSION, redoc_url=None, redirect_slashes=False)
-    mount(api, service, [tabby.dialect, openai.dialect, llamacpp.dialect])
+    routes.mount(api, service)
     api.add_api_route(
         "/metrics", report, name="metrics", tags=["llama.cpp"], response_class=Response
     )
     for path, file in _page().items():
         api.add_route(path, _asset(file), include_in_schema=False)
-    explain_errors(api)
+    add_error_handlers(api, routes)
     return api
 
 
@@ -62,22 +65,31 @@ def paths_of(api: FastAPI) -> set[str]:
     return {route.path for route in api.routes if isinstance(route, Route)}
 
 
-def explain_errors(api: FastAPI) -> None:
+def add_error_handlers(api: FastAPI, routes: RouteTable) -> None:
+    """Answer every exception in the error format of its request's dialect."""
+
+    async def handle(request: Request, cause: Exception) -> Response:
+        return routes.error_format(request.scope).response(_http_error(cause))
+
     for kind in (LlatheError, HTTPException, ClientDisconnect, Exception):
-        api.add_exception_handler(kind, _explain)
+        api.add_exception_handler(kind, handle)
 
 
-def expose(api: ASGIApp, paths: set[str], metrics: Metrics, access: Access) -> ASGIApp:
-    """`api` as clients meet it: guarded, and with its requests logged and counted."""
-    app: ASGIApp = Guard(api, access, public={"/health", *_page()})
+def add_middleware(
+    api: ASGIApp, paths: set[str], metrics: Metrics, access: AccessPolicy, routes: RouteTable
+) -> ASGIApp:
+    """Wrap `api` in access control, then CORS, then the access log, which also counts requests."""
+    public = {"/health", *_page()}
+    app: ASGIApp = AccessControlMiddleware(api, access, public, routes.error_format)
     if access.origins:
         app = CORSMiddleware(
             app, list(access.origins), allow_methods=["GET", "POST"], allow_headers=["*"]
         )
-    return Journal(app, paths, metrics.observe)
+    return AccessLogMiddleware(app, paths, metrics.observe)
 
 
 def _page() -> dict[str, Path]:
+    """The web page's files, by the paths that they are served at."""
     files = {f"/{file.name}": file for file in _PAGE.glob("*") if file.suffix in _MEDIA_TYPES}
     return files | {"/": _PAGE / "index.html"}
 
@@ -89,14 +101,13 @@ def _asset(file: Path) -> Callable[[Request], Awaitable[Response]]:
     return endpoint
 
 
-async def _explain(request: Request, cause: Exception) -> Response:
+def _http_error(cause: Exception) -> HttpError:
     match cause:
         case LlatheError():
-            error = HttpError.of(cause)
+            return HttpError.of(cause)
         case HTTPException():
-            error = HttpError(cause.status_code, f"{cause.detail}: see /openapi.json")
+            return HttpError(cause.status_code, f"{cause.detail}: see /openapi.json")
         case ClientDisconnect():
-            error = HttpError(HUNG_UP, "the body was cut short")
+            return HttpError(CLIENT_CLOSED_REQUEST, "the body was cut short")
         case _:
-            error = HttpError(500, "the server failed, and its log says how")
-    return error.response(request.scope["path"])
+            return HttpError(500, "the server failed, and its log says how")

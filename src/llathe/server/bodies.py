@@ -1,4 +1,4 @@
-"""From a request's bytes to checked fields, and the fields that the dialects share."""
+"""Parses and validates request bodies, and has the fields that the dialects share."""
 
 import math
 from typing import Annotated, Any, Self, TypeVar
@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from llathe.engine.options import Options
-from llathe.server import limits
+from llathe.server import request_limits
 from llathe.server.errors import HttpError, blame, invalid
 from llathe.text import Tokenizer
 
@@ -24,11 +24,12 @@ Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]
 """A list whose first bad item is the only one reported: there might be a million."""
 
-Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
-Alternatives = Annotated[int, Field(ge=0, le=limits.ALTERNATIVES)]
+Stop = Annotated[str, Field(max_length=request_limits.STOP_CHARACTERS)]
+Alternatives = Annotated[int, Field(ge=0, le=request_limits.ALTERNATIVES)]
 
 
 def parse_json(data: bytes) -> Json:
+    """A body's JSON object, or a 400 if it is anything else or is nested too deeply."""
     try:
         body = from_json(data, allow_inf_nan=False)
     except ValueError as error:
@@ -36,15 +37,15 @@ def parse_json(data: bytes) -> Json:
     if not isinstance(body, dict):
         raise HttpError(400, "the body must be a JSON object")
     level: list[Any] = [body]
-    for _ in range(limits.NESTING):
+    for _ in range(request_limits.NESTING):
         values = (x for node in level for x in (node.values() if type(node) is dict else node))
         if not (level := [x for x in values if type(x) is dict or type(x) is list]):
             return body
-    raise HttpError(400, f"the body is nested more than {limits.NESTING} deep")
+    raise HttpError(400, f"the body is nested more than {request_limits.NESTING} deep")
 
 
 class Body(BaseModel):
-    """Unknown fields are ignored, and a field that is null is absent."""
+    """The base of request bodies. Unknown fields are ignored, and a null field is absent."""
 
     model_config = ConfigDict(strict=True)
 
@@ -57,6 +58,7 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, body: Json) -> Self:
+        """Validate `body`, or raise a 400 that names its first bad field."""
         try:
             return cls.model_validate(body)
         except ValidationError as failure:
@@ -66,11 +68,11 @@ class Body(BaseModel):
 
 
 class Sampling(Body):
-    """OpenAI's and llama.cpp's routes each take the other's options too."""
+    """The sampling fields. OpenAI's and llama.cpp's routes each take the other's too."""
 
     model: str = Field("", description="A name from /v1/models. Any other means the default.")
     stream: bool = False
-    n: int = Field(1, ge=1, le=limits.SAMPLES, validation_alias=AliasChoices("n", "n_cmpl"))
+    n: int = Field(1, ge=1, le=request_limits.SAMPLES, validation_alias=AliasChoices("n", "n_cmpl"))
     max_tokens: int | None = Field(
         None,
         ge=-1,
@@ -91,7 +93,9 @@ class Sampling(Body):
     mirostat_tau: float | None = None
     mirostat_eta: float | None = None
     seed: int | None = None
-    stop: Many[Stop] = Field([], max_length=limits.STOP_STRINGS, description="Or one string.")
+    stop: Many[Stop] = Field(
+        [], max_length=request_limits.STOP_STRINGS, description="Or one string."
+    )
     logit_bias: Any = Field(None, description='{"id": bias}, or [[id or text, bias or false]].')
     ignore_eos: bool | None = None
     json_schema: Any = None
@@ -108,7 +112,7 @@ class Sampling(Body):
         """Those of the engine's options that the request sets."""
         names = self.model_fields_set & Sampling.model_fields.keys() - {"model", "stream", "n"}
         given = {name: getattr(self, name) for name in names}
-        given |= stopping(tokenizer, self.stop) | {"grammar": self.grammar or None}
+        given |= stop_options(tokenizer, self.stop) | {"grammar": self.grammar or None}
         with blame("logit_bias"):
             given["logit_bias"] = _biases(tokenizer, self.logit_bias or [])
         for name, value in given.items():
@@ -117,20 +121,24 @@ class Sampling(Body):
         return given
 
 
-def stopping(tokenizer: Tokenizer, stops: list[str]) -> Json:
-    """Control tokens have no text to match, so a stop string that spells one ends at the token."""
+def stop_options(tokenizer: Tokenizer, stops: list[str]) -> Json:
+    """The engine's `stop` and `end_tokens` options for a list of stop strings.
+
+    Control tokens have no text to match, so a stop string that spells one ends at the token.
+    """
     markers = [token for token in map(tokenizer.marker, stops) if token is not None]
     return {"stop": [stop for stop in stops if stop], "end_tokens": markers}
 
 
 def split_prompts(prompt: Any) -> list[Any]:
-    """One prompt is a text, or a list with ids in it and perhaps texts between them."""
+    """A `prompt` field as a list of prompts. Each is a text, or a list of ids and perhaps texts."""
     many = isinstance(prompt, list) and prompt and not any(type(x) is int for x in prompt)
     return list(prompt) if many else [prompt]
 
 
 @blame("prompt")
 def encode_prompt(tokenizer: Tokenizer, prompt: object) -> list[int]:
+    """The token ids of one such prompt. It gets a BOS only if it starts with a text."""
     tokens: list[int] = []
     for index, part in enumerate(prompt if isinstance(prompt, list) else [prompt]):
         if isinstance(part, str):

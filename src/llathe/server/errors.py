@@ -1,5 +1,6 @@
-"""A failure's status, and its body in each dialect."""
+"""HTTP errors in no particular dialect, and the interface by which a dialect formats them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ from fastapi.responses import JSONResponse
 from llathe.chat import ToolError
 from llathe.errors import LlatheError, RequestError
 
-_TYPES = {
+_KINDS = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -18,12 +19,10 @@ _TYPES = {
     503: "unavailable_error",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_OPENAI_PATHS = ("/v1", "/chat/")
-"""Tabby's errors have no body, so its routes use OpenAI's."""
 
 
 class HttpError(LlatheError):
-    """`field` is the part of the request that is at fault."""
+    """A failure with its HTTP status. `field` is the field of the request that is at fault."""
 
     def __init__(self, status: int, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -31,55 +30,50 @@ class HttpError(LlatheError):
 
     @staticmethod
     def of(error: LlatheError) -> "HttpError":
+        """`error` with a status: 400 if it is the request's fault, and 500 if the model's."""
         if isinstance(error, HttpError):
             return error
         return HttpError(400 if isinstance(error, RequestError) else 500, str(error))
 
-    def openai(self) -> dict[str, Any]:
-        return {"message": str(self), "type": self._type, "param": self.field, "code": None}
-
-    def llamacpp(self) -> dict[str, Any]:
-        return {"code": self.status, "message": str(self), "type": self._type}
-
-    def response(self, path: str) -> JSONResponse:
-        error = self.openai() if path.startswith(_OPENAI_PATHS) else self.llamacpp()
-        return JSONResponse({"error": error}, self.status, _HEADERS.get(self.status))
-
-    def last_event(self, path: str) -> dict[str, Any]:
-        """For a stream that has begun."""
-        if path.startswith(_OPENAI_PATHS):
-            return {"error": self.openai()}
-        # Tabby, with this server as its back end, cannot read an event without the last two.
-        return {"error": self.llamacpp(), "content": "", "stop": True}
-
     @property
-    def _type(self) -> str:
-        return _TYPES.get(self.status, "invalid_request_error")
+    def kind(self) -> str:
+        """The customary name of the status, for an error body's `type`."""
+        return _KINDS.get(self.status, "invalid_request_error")
 
 
 class ContextExceededError(HttpError):
-    """Clients shorten a conversation when they recognize this error."""
+    """A prompt is too long. Clients shorten a conversation when they recognize this error."""
 
     def __init__(self, field: str, tokens: int, context: int, counted_all: bool = True) -> None:
         count = f"{tokens} tokens" if counted_all else f"{tokens} or more tokens"
         message = f"{field}: {count} leave no room to answer in a context of {context}"
         super().__init__(400, message, field)
-        self._sizes = {"n_prompt_tokens": tokens, "n_ctx": context}
+        self.tokens, self.context = tokens, context
 
-    def openai(self) -> dict[str, Any]:
-        return super().openai() | {"code": "context_length_exceeded"} | self._sizes
 
-    def llamacpp(self) -> dict[str, Any]:
-        return super().llamacpp() | {"type": "exceed_context_size_error"} | self._sizes
+class ErrorFormat(ABC):
+    """How one dialect writes errors."""
+
+    @abstractmethod
+    def body(self, error: HttpError) -> dict[str, Any]:
+        """The JSON body of an error response."""
+
+    @abstractmethod
+    def stream_event(self, error: HttpError) -> bytes:
+        """The server-sent event that ends a stream which fails after it has begun."""
+
+    def response(self, error: HttpError) -> JSONResponse:
+        return JSONResponse(self.body(error), error.status, _HEADERS.get(error.status))
 
 
 def invalid(field: str, message: str) -> HttpError:
+    """A 400 about `field`, whose message starts with the field's name."""
     return HttpError(400, message if message.startswith(field) else f"{field}: {message}", field)
 
 
 @contextmanager
 def blame(field: str) -> Iterator[None]:
-    """The layers below do not know what a request's fields are called."""
+    """Turn a RequestError into a 400 about `field`, whose name the layers below do not know."""
     try:
         yield
     except ToolError as error:

@@ -1,4 +1,4 @@
-"""From what the command line asked for to models that are ready to answer."""
+"""Loads and warms up the models that the command line asks for."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -8,12 +8,12 @@ from pathlib import Path
 
 from llathe.api import Model, load
 from llathe.server.bodies import Json
-from llathe.server.service import Served, Service
+from llathe.server.service import ServedModel, Service
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Plain data, so that another machine can follow it.
+class ServiceConfig:
+    """What to serve, as plain data that can be sent to a replica on another machine.
 
     `settings` are arguments of `load` for both models, and `defaults` are options for requests.
     """
@@ -29,43 +29,43 @@ class Recipe:
 
 
 @contextmanager
-def open_service(recipe: Recipe, say: Callable[[str], object]) -> Iterator[Service]:
-    """`say` gets what whoever starts the server should know, a line at a time."""
+def open_service(config: ServiceConfig, say: Callable[[str], object]) -> Iterator[Service]:
+    """Load the models, and close them at the end. `say` gets each start-up message."""
     with ExitStack() as stack:
 
-        def open_model(source: str, name: str, splitter: str | None) -> Served:
+        def open_model(source: str, name: str, splitter: str | None) -> ServedModel:
             start = time.perf_counter()
-            model = stack.enter_context(load(source, splitter=splitter, **recipe.settings))
+            model = stack.enter_context(load(source, splitter=splitter, **config.settings))
             for note in model.notes:
                 say(note)
-            if recipe.warm_up:
+            if config.warm_up:
                 _warm_up(model)
             say(
                 f"{name} | {model.backend}, {model.threads} threads | context {model.context} | "
                 f"load {time.perf_counter() - start:.2f} s"
             )
-            return Served(name, model, recipe.defaults)
+            return ServedModel(name, model, config.defaults)
 
-        name = recipe.alias or _name(recipe.model)
-        chat = completion = open_model(recipe.model, name, recipe.splitter)
-        if recipe.chat_model and recipe.chat_model != recipe.model:
-            name = _name(recipe.chat_model)
-            chat = open_model(recipe.chat_model, name + "-chat" * (name == completion.name), None)
-        if not completion.fills_in:
+        name = config.alias or _name(config.model)
+        chat = completion = open_model(config.model, name, config.splitter)
+        if config.chat_model and config.chat_model != config.model:
+            name = _name(config.chat_model)
+            chat = open_model(config.chat_model, name + "-chat" * (name == completion.name), None)
+        if not completion.supports_infill:
             say(f"{completion.name} has no infill tokens: Tabby's requests use the prefix alone")
         if not chat.tokenizer.has_chat_template:
             say(f"{chat.name} has no chat template, so it cannot chat: see --chat-model")
-        yield Service(completion, chat, recipe.queue)
+        yield Service(completion, chat, config.queue)
 
 
 def _name(source: str) -> str:
-    """Clients choose a prompt format by the name, so a repository's is kept whole."""
+    """A model's default name. A repository's stays whole: clients pick a prompt format by it."""
     path = Path(source)
     return path.absolute().name.removesuffix(".gguf") if path.exists() else source
 
 
 def _warm_up(model: Model) -> None:
-    """Each small number of rows has kernels of its own, and compiling them would stall a step."""
+    """Compile the kernels for each small batch size now, so that no request's step stalls."""
     model.tokenize("The tokenizer, too, builds its tables when it is first used.")
     for rows in (*range(1, 9), 32):
         model.logits([0] * min(rows, model.context))

@@ -10,12 +10,12 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from llathe.engine.status import Status
-from llathe.server.journal import Entry
+from llathe.server.access_log import AccessRecord
 
 Engines = Mapping[tuple[str, ...], Status]
-"""By the values of their labels."""
+"""Each engine's status, by the values of its labels."""
 
-# By the engine's name for each number.
+# From a field of Counters or Status to its metric's name and help text.
 _COUNTERS = {
     "computed_prompt_tokens": ("llamacpp:prompt_tokens", "Prompt tokens computed."),
     "prompt_seconds": ("llamacpp:prompt_seconds", "Time in steps that had prompt tokens."),
@@ -23,8 +23,8 @@ _COUNTERS = {
     "decode_seconds": ("llamacpp:tokens_predicted_seconds", "Time in the other steps."),
     "steps": ("llamacpp:n_decode", "Steps."),
     "cached_tokens": ("llathe:cached_tokens", "Prompt tokens found in the cache."),
-    "guessed_tokens": ("llathe:guessed_tokens", "Tokens guessed ahead."),
-    "accepted_tokens": ("llathe:accepted_tokens", "Guesses that were right."),
+    "guessed_tokens": ("llathe:guessed_tokens", "Draft tokens that speculation ran."),
+    "accepted_tokens": ("llathe:accepted_tokens", "Draft tokens that were accepted."),
     "cancelled_requests": ("llathe:cancelled_answers", "Answers that nobody waited for."),
     "failed_requests": ("llathe:failed_answers", "Answers that ended in an error."),
     "preemptions": ("llathe:preemptions", "Times that an answer gave its pages back."),
@@ -40,7 +40,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 
 
 class Metrics:
-    """`labels` are what tells one engine from another."""
+    """The server's Prometheus registry. `labels` name what tells one engine from another."""
 
     def __init__(self, labels: Sequence[str] = ("model",)) -> None:
         self._labels = labels
@@ -57,12 +57,14 @@ class Metrics:
             buckets=_SECONDS,
         )
 
-    def observe(self, entry: Entry) -> None:
-        self._requests.labels(entry.route, entry.status).inc()
-        if entry.status == 200 and entry.work and (seconds := entry.work.seconds):
-            self._first_token.labels(entry.work.model).observe(seconds.load + seconds.prompt)
+    def observe(self, record: AccessRecord) -> None:
+        """Count a finished request, and its time to first token."""
+        self._requests.labels(record.route, record.status).inc()
+        if record.status == 200 and record.usage and (seconds := record.usage.seconds):
+            self._first_token.labels(record.usage.model).observe(seconds.load + seconds.prompt)
 
     def response(self, engines: Engines) -> Response:
+        """The body of /metrics, with the present numbers of `engines`."""
         text = generate_latest(_EngineCollector(self._labels, engines))
         text += generate_latest(self._registry)
         return Response(text, media_type="text/plain; version=0.0.4")

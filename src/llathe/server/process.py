@@ -1,4 +1,4 @@
-"""The server as a process: its socket, its event loop and its end."""
+"""Runs the application under uvicorn: the listening socket, logging and graceful shutdown."""
 
 import asyncio
 import gc
@@ -13,7 +13,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from llathe.errors import RequestError
-from llathe.server import limits
+from llathe.server import request_limits
 
 LINGER_SECONDS = 3
 """At shutdown, how long clients have to read once the last answer has been computed."""
@@ -24,7 +24,7 @@ SWITCH_SECONDS = 0.0005
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Clients that connect before `serve` is called wait for it."""
+    """Bind the socket. Clients that connect before `serve` is called wait in its backlog."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -34,19 +34,19 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def favour_engine() -> None:
-    """Once the models are loaded."""
+def tune_interpreter() -> None:
+    """Keep the GIL and the garbage collector from delaying steps. Call it after loading."""
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # Or each full collection would stop the engine to walk the vocabulary.
 
 
 def serve(app: ASGIApp, load: Callable[[], int], listener: socket.socket, banner: str) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the `load` of unfinished answers has gone."""
+    """Serve until SIGTERM or Ctrl-C, and then until `load`, the unfinished answers, is zero."""
     config = uvicorn.Config(
         app,
         # httptools buffers headers without limit, and drops the body of a request that offers h2c.
         http="h11",
-        h11_max_incomplete_event_size=limits.HEADER_BYTES,
+        h11_max_incomplete_event_size=request_limits.HEADER_BYTES,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -75,7 +75,7 @@ class _Server(uvicorn.Server):
         await self._drop_all()  # After a second Ctrl-C, some are left.
 
     async def _drop_stalled(self) -> None:
-        """A client that has stopped reading or sending would keep the process for ever."""
+        """Close the connections that outlast the work, which would otherwise block shutdown."""
         busy = time.monotonic()
         while time.monotonic() < busy + LINGER_SECONDS and not self.force_exit:
             await asyncio.sleep(0.1)

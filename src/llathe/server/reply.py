@@ -1,4 +1,4 @@
-"""Runs a request's jobs, and sends what a dialect makes of their events."""
+"""Responses that run a request's jobs and send the results, whole or as server-sent events."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -14,10 +14,10 @@ from llathe.engine.jobs import Job
 from llathe.engine.requests import Completion, Token
 from llathe.engine.stream import Stream
 from llathe.errors import LlatheError
+from llathe.server.access_log import AccessRecord, Usage
 from llathe.server.bodies import Json
 from llathe.server.errors import HttpError
-from llathe.server.journal import Entry, Work
-from llathe.server.service import Served
+from llathe.server.service import ServedModel
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -31,18 +31,22 @@ def json_response(body: object) -> Response:
 
 
 def event(body: Json) -> bytes:
+    """`body` as one server-sent event."""
     # ASCII, as some clients also split lines at Unicode's separators.
     return b"data: %b\n\n" % to_json(body, ensure_ascii=True)
 
 
 def timings(completion: Completion) -> Json:
-    """llama.cpp's, which count only the prompt tokens that were computed."""
-    computed, drawn = completion.prompt_tokens - completion.cached_tokens, len(completion.tokens)
+    """llama.cpp's `timings` object, which counts only the prompt tokens that were computed."""
+    computed, generated = (
+        completion.prompt_tokens - completion.cached_tokens,
+        len(completion.tokens),
+    )
     body: Json = {"cache_n": completion.cached_tokens}
     for name, count, timed, seconds in (
         ("prompt", computed, computed, completion.timings.prompt_seconds),
         # The first token comes with the prompt, and takes none of the decoding time.
-        ("predicted", drawn, max(0, drawn - 1), completion.timings.decode_seconds),
+        ("predicted", generated, max(0, generated - 1), completion.timings.decode_seconds),
     ):
         body[f"{name}_n"], body[f"{name}_ms"] = count, 1000 * seconds
         body[f"{name}_per_token_ms"] = 1000 * seconds / timed if timed else 0.0
@@ -53,41 +57,47 @@ def timings(completion: Completion) -> Json:
     return body
 
 
-async def until_hang_up(answer: Awaitable[None], receive: Receive) -> None:
-    """For a request whose body has been read, so that all that is left to receive is a hang-up."""
-    answering, hang_up = asyncio.ensure_future(answer), asyncio.ensure_future(receive())
+async def until_disconnect(answer: Awaitable[None], receive: Receive) -> None:
+    """Await `answer`, and cancel it if the client disconnects.
+
+    The request's body must have been read, so that a disconnect is all that is left to receive.
+    """
+    answering, disconnect = asyncio.ensure_future(answer), asyncio.ensure_future(receive())
     try:
-        await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([answering, disconnect], return_when=asyncio.FIRST_COMPLETED)
     finally:
         answering.cancel()
-        hang_up.cancel()
+        disconnect.cancel()
     await asyncio.wait([answering])
     if not answering.cancelled():
         answering.result()
 
 
 class Reply(Response, ABC):
-    """A dialect says what is sent. The jobs last as long as the client is there to receive it."""
+    """A response that starts `jobs`, and cancels them if the client disconnects.
 
-    def __init__(self, served: Served, jobs: list[Job]) -> None:
+    Each dialect subclasses it to say what the body is.
+    """
+
+    def __init__(self, served: ServedModel, jobs: list[Job]) -> None:
         super().__init__()
         self.served, self.jobs = served, jobs
         self._completions: list[Completion] = []
 
     @abstractmethod
     def whole(self, completions: list[Completion]) -> Any:
-        """The body, with a completion for each job. This runs off the event loop."""
+        """The JSON body, from a completion for each job. This runs off the event loop."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        entry: Entry = scope["entry"]
+        record: AccessRecord = scope["access_record"]
         try:
             with ExitStack() as stack:
                 engine = self.served.model.engine
                 streams = [stack.enter_context(engine.start(job)) for job in self.jobs]
                 # Readers leave before the jobs are cancelled, so that none sees a stream end early.
-                await until_hang_up(self._answer(streams, scope, send), receive)
+                await until_disconnect(self._answer(streams, scope, send), receive)
         finally:
-            entry.work = Work.of(self.served.name, self.jobs, self._completions, entry.arrived)
+            record.usage = Usage.of(self.served.name, self.jobs, self._completions, record.arrived)
 
     async def _answer(self, streams: list[Stream], scope: Scope, send: Send) -> None:
         for stream in streams:
@@ -98,23 +108,26 @@ class Reply(Response, ABC):
 
 
 class StreamableReply(Reply):
-    """Server-sent events if the jobs are `streamed`. `index` is a job's place among them.
+    """A Reply that is sent as server-sent events if its jobs are `streamed`.
 
-    A slow reader holds up only its own coroutine: the engine leaves tokens in the job's queue.
+    `index` is a job's place among them. A slow reader holds up only its own coroutine: the engine
+    leaves tokens in the job's queue.
     """
 
-    def __init__(self, served: Served, jobs: list[Job], streamed: bool) -> None:
+    def __init__(self, served: ServedModel, jobs: list[Job], streamed: bool) -> None:
         super().__init__(served, jobs)
         self._streamed = streamed
 
     @abstractmethod
     def token(self, index: int, token: Token) -> bytes:
-        """Keep this quick, as it takes the interpreter away from the engine."""
+        """The events for one token. Keep this quick, as it takes the GIL from the engine."""
 
     @abstractmethod
-    def ending(self, index: int, completion: Completion) -> bytes: ...
+    def ending(self, index: int, completion: Completion) -> bytes:
+        """The events for one job's end."""
 
     def closing(self, completions: list[Completion]) -> bytes:
+        """The events that follow the last job's ending."""
         return b""
 
     async def _answer(self, streams: list[Stream], scope: Scope, send: Send) -> None:
@@ -129,7 +142,8 @@ class StreamableReply(Reply):
             last = self.closing(self._completions)
         except* LlatheError as errors:
             error = HttpError.of(cast("LlatheError", errors.exceptions[0]))
-            scope["entry"].status, last = error.status, event(error.last_event(scope["path"]))
+            scope["access_record"].status = error.status
+            last = scope["dialect"].errors.stream_event(error)
         await send({"type": "http.response.body", "body": last})
 
     async def _relay(self, index: int, stream: Stream, send: Send) -> Completion:

@@ -1,4 +1,4 @@
-"""The models that a server holds, and the work that a request makes of them."""
+"""The models that a server holds, and the checks on a request's way to their engines."""
 
 import time
 from dataclasses import dataclass, field
@@ -11,20 +11,20 @@ from llathe.engine.jobs import Job
 from llathe.engine.options import Options
 from llathe.engine.requests import Generate
 from llathe.engine.status import Status
-from llathe.server import limits
+from llathe.server import request_limits
 from llathe.server.bodies import Json, encode_prompt
 from llathe.server.errors import ContextExceededError, HttpError, blame, invalid
 from llathe.text import Tokenizer
 from llathe.text.infill import supports_infill
 
 VERSION = version("llathe")
-_STRIDE, _CUT = 1 << 16, 128
-"""Characters that are counted at a time, and more tokens than a cut between them adds."""
+_PIECE, _SEAM_TOKENS = 1 << 16, 128
+"""Characters that are tokenized at a time, and a bound on the tokens that cutting there adds."""
 
 
 @dataclass(frozen=True)
-class Served:
-    """A model under its name. `defaults` are the options that the command line set."""
+class ServedModel:
+    """A loaded model and the name that clients use. `defaults` are the command line's options."""
 
     name: str
     model: Model
@@ -35,21 +35,25 @@ class Served:
         return self.model.engine.tokenizer
 
     @cached_property
-    def fills_in(self) -> bool:
+    def supports_infill(self) -> bool:
         return supports_infill(self.tokenizer)
 
     def options(self, given: Json) -> Options:
+        """The engine's options: the request's own, over the server's defaults."""
         return Options.parse(self.defaults | given)
 
     def check_length(self, source: str, text: str) -> None:
-        """Refuse a long text as soon as its start fills the context: a MiB takes a second."""
+        """Refuse a text as soon as its start fills the context. Tokenizing a MiB takes a second."""
         tokens = 0
-        for end in range(_STRIDE, len(text), _STRIDE):
-            tokens += len(self.tokenizer.encode(text[end - _STRIDE : end], special=True)) - _CUT
+        for end in range(_PIECE, len(text), _PIECE):
+            tokens += (
+                len(self.tokenizer.encode(text[end - _PIECE : end], special=True)) - _SEAM_TOKENS
+            )
             if tokens > self.model.context:
                 raise ContextExceededError(source, tokens, self.model.context, counted_all=False)
 
     def encode(self, source: str, prompt: object) -> list[int]:
+        """The token ids of a raw prompt, which came from the request's field `source`."""
         parts = prompt if isinstance(prompt, list) else [prompt]
         self.check_length(source, "".join(part for part in parts if isinstance(part, str)))
         return encode_prompt(self.tokenizer, prompt)
@@ -57,13 +61,13 @@ class Served:
     def prepare_chat(
         self, source: str, chat: ChatRequest, options: Options, streamed: bool
     ) -> PreparedChat:
-        """The conversation core's `prepare`, with its errors laid to the field `source`."""
+        """Prepare a chat whose messages came from the request's field `source`."""
         self.check_length(source, chat.message_text())
         with blame(source):
             return chat.prepare(self.tokenizer, options, streamed)
 
     def jobs(self, source: str, requests: list[Generate], samples: int = 1) -> list[Job]:
-        """`samples` jobs for each request in turn. `source` is the prompts' field."""
+        """Validate `requests`, and make `samples` jobs of each. `source` is the prompts' field."""
         jobs, context = [], self.model.context
         for request in requests:
             count, options = len(request.tokens), request.options
@@ -79,11 +83,14 @@ class Served:
 
 @dataclass
 class Service:
-    """`completion` and `chat` may be the same. Only the event loop changes `preparing`."""
+    """A server's models, and its limit of `queue` answers that run or wait.
 
-    completion: Served
-    chat: Served
-    queue: int = limits.QUEUE
+    `completion` and `chat` may be the same model. Only the event loop changes `preparing`.
+    """
+
+    completion: ServedModel
+    chat: ServedModel
+    queue: int = request_limits.QUEUE
     started: int = field(default_factory=lambda: int(time.time()))
     preparing: int = 0
     """Requests that have been read, and have not reached an engine yet."""
@@ -92,7 +99,7 @@ class Service:
         self.chat.model.engine.time_slicer = self.completion.model.engine.time_slicer
 
     @property
-    def models(self) -> list[Served]:
+    def models(self) -> list[ServedModel]:
         return [self.completion] if self.chat is self.completion else [self.completion, self.chat]
 
     @property
@@ -101,16 +108,19 @@ class Service:
 
     @property
     def load(self) -> int:
+        """How many answers are being prepared, waiting or running."""
         return self.preparing + sum(x.running + x.waiting for x in self.statuses.values())
 
-    def pick(self, name: str, default: Served) -> Served:
+    def pick(self, name: str, default: ServedModel) -> ServedModel:
+        """The model called `name`, or else `default`."""
         return next((served for served in self.models if served.name == name), default)
 
-    def check_size(self, answers: int) -> None:
-        """Refuse what trying again cannot help."""
+    def check_answer_count(self, answers: int) -> None:
+        """Answer 400 to a request that would not fit even in an empty queue."""
         if answers > self.queue:
             raise invalid("n", f"n times the prompts is {answers}, and the limit is {self.queue}")
 
-    def check_room(self, answers: int) -> None:
+    def check_queue(self, answers: int) -> None:
+        """Answer 429 if the queue has no room for `answers` more just now."""
         if self.load + answers > self.queue:
             raise HttpError(429, f"the server is busy: its queue holds {self.queue} answers")

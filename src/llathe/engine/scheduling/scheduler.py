@@ -192,7 +192,7 @@ class Scheduler:
 
 
 def _computes_prefix_of(leader: Sequence, follower: Sequence) -> bool:
-    """Whether `leader` is about to compute tokens that `follower` could then take from the cache."""
+    """Whether `leader` is about to compute tokens that `follower` could then find in the cache."""
     end = min(leader.computed + MIN_SHARED_PREFIX, follower.next_output)
     ahead = follower.use_cache and follower.computed <= leader.computed < end
     return ahead and leader.tokens[:end] == follower.tokens[:end]

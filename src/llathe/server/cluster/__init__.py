@@ -1,5 +1,6 @@
-"""Several machines behind one address.
+"""Data-parallel serving: several replicas of a model behind one address, on Ray Serve.
 
-The front keeps the socket, the keys and the log, and hands each request to a replica, which is the
-API of a single server. Ray Serve places the replicas, carries their messages and replaces the dead.
+The front is a reverse proxy with the socket, the keys and the access log. It hands each request to
+a replica, which runs a single server's routes. Ray Serve places the replicas, carries their
+messages and replaces those that die.
 """

@@ -1,4 +1,4 @@
-"""Names a request by how its prompt starts, so that it goes to the replica that has that cached."""
+"""Prefix-aware routing: prompts that start alike go to the replica that has their start cached."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,13 +11,16 @@ from llathe.server.bodies import Json, parse_json
 from llathe.server.errors import HttpError
 
 PREFIX_BYTES = (256, 1024, 4096, 16384)
-CROWD = 4
+MAX_RUNNING_PER_KEY = 4
 """Requests that may run at once under one key. Decoding so few costs little more than one."""
 
 
 class Affinity:
-    """A prefix that everyone shares, such as a system prompt, would leave all replicas idle but
-    one. So a request whose shortest prefix is crowded goes by a longer one, and at last by none.
+    """Gives each request a routing key: a hash of its prompt's first bytes.
+
+    A prefix that everyone shares, such as a system prompt, would leave all replicas idle but one.
+    So if too many requests are running under a key, a longer prefix is hashed, and at last there is
+    no key.
     """
 
     def __init__(self) -> None:
@@ -25,7 +28,7 @@ class Affinity:
 
     @contextmanager
     def key(self, body: bytes) -> Iterator[str | None]:
-        key = next((key for key in _keys(body) if self._running[key] < CROWD), None)
+        key = next((key for key in _keys(body) if self._running[key] < MAX_RUNNING_PER_KEY), None)
         self._running[key] += 1
         try:
             yield key
@@ -35,15 +38,15 @@ class Affinity:
 
 def _keys(body: bytes) -> list[str]:
     try:
-        opening = _opening(parse_json(body))
+        start = _prompt_start(parse_json(body))
     except HttpError:  # The replica will say what is wrong.
         return []
-    text = to_json(opening)
-    return [blake2s(text[:size]).hexdigest() for size in PREFIX_BYTES] if opening else []
+    text = to_json(start)
+    return [blake2s(text[:size]).hexdigest() for size in PREFIX_BYTES] if start else []
 
 
-def _opening(body: Json) -> object:
-    """What comes first in the prompt, and stays while a conversation or a file grows."""
+def _prompt_start(body: Json) -> object:
+    """The part of a body that comes first in the prompt, and stays as a chat or a file grows."""
     match body:
         case {"messages": list(messages)}:
             roles = [isinstance(message, dict) and message.get("role") for message in messages]

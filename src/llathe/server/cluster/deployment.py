@@ -1,4 +1,4 @@
-"""Keeps replicas on the cluster for as long as the front runs."""
+"""Deploys the replicas on Ray Serve, and removes them when the front ends."""
 
 import re
 import socket
@@ -13,29 +13,32 @@ from ray.serve.config import RequestRouterConfig
 from llathe.errors import ModelError, RequestError
 from llathe.server.cluster.front import Front
 from llathe.server.cluster.replica import Replica
-from llathe.server.loading import Recipe
+from llathe.server.loading import ServiceConfig
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 
 
 @contextmanager
 def deploy(
-    recipe: Recipe, replicas: int, nodes: list[int], port: int, say: Callable[[str], object]
+    config: ServiceConfig, replicas: int, nodes: list[int], port: int, say: Callable[[str], object]
 ) -> Iterator[Front]:
-    """Replicas outlive a front that is killed, until one on the same `port` replaces them."""
-    threads = _share_cores(nodes, replicas, recipe.settings["threads"])
-    recipe = replace(
-        recipe,
-        model=_absolute(recipe.model),
-        chat_model=recipe.chat_model and _absolute(recipe.chat_model),
-        settings=recipe.settings | {"threads": threads, "progress": False},
+    """Start `replicas` on nodes with the given numbers of cores, and yield their Front.
+
+    Replicas outlive a front that is killed, until one on the same `port` replaces them.
+    """
+    threads = _share_cores(nodes, replicas, config.settings["threads"])
+    config = replace(
+        config,
+        model=_absolute(config.model),
+        chat_model=config.chat_model and _absolute(config.chat_model),
+        settings=config.settings | {"threads": threads, "progress": False},
     )
     deployment = serve.deployment(
         num_replicas=replicas,
         ray_actor_options={"num_cpus": threads},
         request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
         max_ongoing_requests=1 << 16,  # A replica has a queue of its own, and refuses for itself.
-        max_queued_requests=recipe.queue,
+        max_queued_requests=config.queue,
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},
     )(Replica)
@@ -43,12 +46,12 @@ def deploy(
     serve.start(proxy_location="Disabled")
     try:
         with _plain_errors(name):
-            handle = serve.run(deployment.bind(recipe), name=name, route_prefix=None)
-        surveys = handle.broadcast("survey").results()
-        for survey in surveys:
-            for note in survey.notes:
-                say(f"replica {survey.replica}: {note}")
-        yield Front(handle, surveys[0].paths)
+            handle = serve.run(deployment.bind(config), name=name, route_prefix=None)
+        reports = handle.broadcast("report").results()
+        for report in reports:
+            for note in report.notes:
+                say(f"replica {report.replica}: {note}")
+        yield Front(handle, reports[0].paths)
     finally:
         serve.delete(name)
 
@@ -64,13 +67,13 @@ def _share_cores(nodes: list[int], replicas: int, threads: int | None) -> int:
 
 
 def _absolute(source: str) -> str:
-    """A replica has another working folder."""
+    """`source` as an absolute path if it is one here, as a replica has another working folder."""
     return str(Path(source).absolute()) if Path(source).exists() else source
 
 
 @contextmanager
 def _plain_errors(name: str) -> Iterator[None]:
-    """Of a replica that cannot start, Ray keeps only the text of the traceback."""
+    """Turn a replica's failure to start into a ModelError. Ray keeps only its traceback's text."""
     try:
         yield
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""A server without a socket: requests come as calls, and their replies leave as ASGI messages."""
+"""A Ray Serve replica: a server with no socket, whose responses are streamed as ASGI messages."""
 
 import asyncio
 import time
@@ -10,24 +10,25 @@ from ray import serve
 from starlette.types import Message, Scope
 
 from llathe.engine.status import Status
+from llathe.server.access_log import AccessRecord
 from llathe.server.app import create_api, paths_of
 from llathe.server.bodies import Json
-from llathe.server.journal import Entry
-from llathe.server.llamacpp import slots_of
-from llathe.server.loading import Recipe, open_service
+from llathe.server.dialects import ROUTES
+from llathe.server.dialects.llamacpp import slots_of
+from llathe.server.loading import ServiceConfig, open_service
 from llathe.server.metrics import Metrics
-from llathe.server.process import favour_engine
+from llathe.server.process import tune_interpreter
 
-GATHER_SECONDS = 0.05
-"""Between the parts of a stream. Each costs a remote call, which takes time from the engine."""
+FLUSH_SECONDS = 0.05
+"""Between the chunks of a stream. Each costs a remote call, which takes time from the engine."""
 
-Part = tuple[list[Message], Entry | None]
-"""Some of a reply. The last part has what the front needs for its journal."""
+Chunk = tuple[list[Message], AccessRecord | None]
+"""Some of a response's ASGI messages. The last chunk also has the record for the access log."""
 
 
 @dataclass(frozen=True)
-class Survey:
-    """`notes` are what the replica said as it started."""
+class ReplicaReport:
+    """A replica's state, for the front. `notes` are its start-up messages."""
 
     replica: str
     notes: list[str]
@@ -37,27 +38,29 @@ class Survey:
 
 
 class Replica:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, config: ServiceConfig) -> None:
         self._name = serve.get_replica_context().replica_id.unique_id
         self._notes: list[str] = []
         self._models = ExitStack()  # They stay open for as long as the process.
-        self._service = self._models.enter_context(open_service(recipe, self._notes.append))
-        self._api = create_api(self._service, Metrics())
-        favour_engine()
+        self._service = self._models.enter_context(open_service(config, self._notes.append))
+        self._api = create_api(self._service, Metrics(), ROUTES)
+        tune_interpreter()
 
-    async def survey(self) -> Survey:
+    async def report(self) -> ReplicaReport:
         statuses, slots = self._service.statuses, slots_of(self._service)
-        return Survey(self._name, self._notes, paths_of(self._api), statuses, slots)
+        return ReplicaReport(self._name, self._notes, paths_of(self._api), statuses, slots)
 
-    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Part]:
-        """Cancelling this is a hang-up."""
-        scope["entry"] = entry = Entry(scope["path"], time.perf_counter(), replica=self._name)
+    async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Chunk]:
+        """Run one request and yield its response. Cancelling this is a client's disconnect."""
+        scope["access_record"] = record = AccessRecord(
+            scope["path"], time.perf_counter(), replica=self._name
+        )
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         outbox: list[Message] = []
         ready = asyncio.Event()
 
         async def send(message: Message) -> None:
-            entry.status = message.get("status", entry.status)
+            record.status = message.get("status", record.status)
             outbox.append(message)
             ready.set()
 
@@ -70,8 +73,8 @@ class Replica:
                 if outbox[-1].get("more_body"):
                     gathered, outbox = outbox, []
                     yield gathered, None
-                    await asyncio.wait([running], timeout=GATHER_SECONDS)
+                    await asyncio.wait([running], timeout=FLUSH_SECONDS)
             running.result()
-            yield outbox, entry
+            yield outbox, record
         finally:
             inbox.put_nowait({"type": "http.disconnect"})

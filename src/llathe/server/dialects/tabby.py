@@ -12,12 +12,13 @@ from pydantic import Field
 from llathe.engine.infill import plan_infill
 from llathe.engine.options import Options
 from llathe.engine.requests import Completion, Generate
-from llathe.server.bodies import Body, Json, Many, stopping
+from llathe.server.bodies import Body, Json, Many, stop_options
+from llathe.server.dialects.openai import OpenAiErrors
+from llathe.server.dialects.tabby_languages import line_comment, stop_words
 from llathe.server.errors import blame
-from llathe.server.languages import line_comment, stop_words
 from llathe.server.reply import Reply
 from llathe.server.routes import Dialect
-from llathe.server.service import Served, Service
+from llathe.server.service import ServedModel, Service
 from llathe.text.infill import InfillPrompt
 from llathe.text.trimming import encode_enough, keep_end
 
@@ -30,7 +31,8 @@ SNIPPET_BYTES = 768
 _MARKERS = """<fim_prefix> <fim_suffix> <fim_middle> <file_sep> <|fim_prefix|> <|fim_suffix|>
 <|fim_middle|> <|file_separator|> <EOT> <|system|> <|user|> <|assistant|> <|end|>""".split()  # noqa: SIM905
 
-dialect = Dialect("Tabby")
+# Tabby's own errors have no body, so these routes borrow OpenAI's.
+dialect = Dialect("Tabby", OpenAiErrors())
 
 
 class Snippet(Body):
@@ -79,7 +81,7 @@ def _is_tabby(body: Json) -> bool:
 def complete(service: Service, body: TabbyCompletion) -> Reply:
     """With `segments` or `debug_options.raw_prompt`: the code at a cursor, as Tabby gives it."""
     served, segments, debug = service.completion, body.segments, body.debug_options
-    given = stopping(served.tokenizer, stop_words(body.language) + _MARKERS)
+    given = stop_options(served.tokenizer, stop_words(body.language) + _MARKERS)
     given |= body.model_dump(include={"seed"}, exclude_none=True)
     with blame("temperature"):
         Options.parse({"temperature": body.temperature})
@@ -117,7 +119,7 @@ def health(service: Service, request: Request) -> Json:
     chats = chat.tokenizer.has_chat_template
     device = completion.model.backend.split()[0]
 
-    def local(served: Served) -> Json:
+    def local(served: ServedModel) -> Json:
         return {"local": {"model_id": served.name, "device": device}}
 
     return {
@@ -152,7 +154,7 @@ def events(service: Service, body: Event) -> Response:
 
 class _TabbyReply(Reply):
     def __init__(
-        self, served: Served, source: str, request: Generate, crlf: bool, extra: Json
+        self, served: ServedModel, source: str, request: Generate, crlf: bool, extra: Json
     ) -> None:
         super().__init__(served, served.jobs(source, [request]))
         self._crlf, self._extra = crlf, extra
@@ -164,10 +166,11 @@ class _TabbyReply(Reply):
 
 
 def _prompt(
-    served: Served, prefix: str, suffix: str, options: Options
+    served: ServedModel, prefix: str, suffix: str, options: Options
 ) -> tuple[InfillPrompt, Options]:
+    """An infill prompt, or the end of the prefix alone if the model has no infill tokens."""
     prefix, suffix = prefix.replace("\r\n", "\n"), suffix.replace("\r\n", "\n")
-    if served.fills_in:
+    if served.supports_infill:
         return plan_infill(
             served.model.engine, prefix, suffix, options, max_prompt_tokens=PROMPT_TOKENS
         )
@@ -179,7 +182,7 @@ def _prompt(
 
 
 def _choose_snippets(segments: Segments) -> list[Snippet]:
-    """Each list is in order of use, and ends at its first snippet that does not fit."""
+    """The snippets that fit in SNIPPET_BYTES. Each list is read up to its first that does not."""
     chosen, room = [], SNIPPET_BYTES
     for snippets in (
         segments.declarations,

@@ -10,13 +10,13 @@ from llathe.engine.infill import plan_infill
 from llathe.engine.options import Options
 from llathe.engine.requests import Completion, Generate, Token
 from llathe.engine.sampling.line_limits import LineLimits
-from llathe.server import logprobs
 from llathe.server.bodies import Alternatives, Body, Json, Many, Sampling, split_prompts
-from llathe.server.conversation import Conversation
-from llathe.server.errors import HttpError, blame
+from llathe.server.dialects import logprobs, openai
+from llathe.server.dialects.openai_chat_fields import Conversation
+from llathe.server.errors import ContextExceededError, ErrorFormat, HttpError, blame
 from llathe.server.reply import Reply, StreamableReply, event, timings
 from llathe.server.routes import Dialect
-from llathe.server.service import VERSION, Served, Service
+from llathe.server.service import VERSION, ServedModel, Service
 
 # What turns off each sampler that a request leaves out of `samplers`.
 _OFF: dict[str, Json] = {
@@ -33,7 +33,22 @@ _SETTINGS = """seed temperature top_k top_p min_p typical_p repeat_last_n repeat
 presence_penalty frequency_penalty mirostat mirostat_tau mirostat_eta max_tokens stop
 ignore_eos""".split()  # noqa: SIM905
 
-dialect = Dialect("llama.cpp")
+
+class LlamaCppErrors(ErrorFormat):
+    def body(self, error: HttpError) -> Json:
+        body: Json = {"code": error.status, "message": str(error), "type": error.kind}
+        if isinstance(error, ContextExceededError):
+            body["type"] = "exceed_context_size_error"
+            body |= {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
+        return {"error": body}
+
+    def stream_event(self, error: HttpError) -> bytes:
+        # Tabby, with this server as its back end, cannot read an event without these two fields.
+        return event(self.body(error) | {"content": "", "stop": True})
+
+
+dialect = Dialect("llama.cpp", LlamaCppErrors(), prefixes=("",))
+dialect.get("/models", documented=False)(openai.models)  # llama-server's alias of /v1/models
 
 
 class Generation(Sampling):
@@ -82,7 +97,7 @@ class Detokenizing(Body):
 def complete(service: Service, body: NativeCompletion) -> Reply:
     """Continue a prompt. Several prompts or samples give a list."""
     served = service.pick(body.model, service.completion)
-    service.check_size(len(listed := split_prompts(body.prompt)) * body.n)
+    service.check_answer_count(len(listed := split_prompts(body.prompt)) * body.n)
     options = _options(served, body)
     prompts = [served.encode("prompt", prompt) for prompt in listed]
     return _NativeReply(served, body, "prompt", prompts, options)
@@ -92,7 +107,7 @@ def complete(service: Service, body: NativeCompletion) -> Reply:
 def infill(service: Service, body: Infilling) -> Reply:
     """The code between a prefix and a suffix. `truncated` says if some did not fit."""
     served = service.pick(body.model, service.completion)
-    service.check_size(body.n)
+    service.check_answer_count(body.n)
     options, files = _options(served, body), [(x.filename, x.text) for x in body.input_extra]
     prefix = body.input_prefix + body.prompt
     prompt, options = plan_infill(
@@ -191,7 +206,7 @@ def health(service: Service, request: Request) -> Json:
     return {"status": "ok"}
 
 
-def _options(served: Served, body: Generation) -> Options:
+def _options(served: ServedModel, body: Generation) -> Options:
     options = served.options(body.options(served.tokenizer) | {"top_logprobs": body.n_probs})
     if body.samplers is None:
         return options
@@ -218,7 +233,7 @@ def _readable(piece: bytes) -> str | list[int]:
 class _NativeReply(StreamableReply):
     def __init__(
         self,
-        served: Served,
+        served: ServedModel,
         body: Generation,
         source: str,
         prompts: list[list[int]],
@@ -235,7 +250,7 @@ class _NativeReply(StreamableReply):
     def whole(self, completions: list[Completion]) -> Json | list[Json]:
         results = []
         for index, completion in enumerate(completions):
-            result = self._result(index, completion) | self._scores(*logprobs.drawn(completion))
+            result = self._result(index, completion) | self._scores(*logprobs.of_answer(completion))
             result["content"] = completion.text
             result["tokens"] = completion.tokens if self._body.return_tokens else []
             results.append(self._selected(result))
@@ -277,7 +292,7 @@ class _NativeReply(StreamableReply):
         }
 
     def _selected(self, result: Json) -> Json:
-        """A nested field comes back flat, under its whole path."""
+        """Only the `response_fields` of a result. A nested one comes flat, under its whole path."""
         if not self._body.response_fields:
             return result
         flat = result | {

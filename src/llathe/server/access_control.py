@@ -1,7 +1,7 @@
-"""Who may use the server: those with its key, and no web page but its own."""
+"""Middleware that checks API keys, and the Host and Origin headers."""
 
 import hmac
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from hashlib import sha256
 from ipaddress import ip_address
@@ -10,13 +10,16 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llathe.server.errors import HttpError
+from llathe.server.errors import ErrorFormat, HttpError
 
 
 @dataclass(frozen=True)
-class Access:
-    """`origins` are other sites' pages that are let in, or "*". `hosts` are the names that the
-    server answers to besides localhost and addresses, or None for any name.
+class AccessPolicy:
+    """Who may use the server.
+
+    `keys` are API keys, of which a client needs one if there are any. `origins` are other sites
+    whose pages may call, or "*". `hosts` are the names that the server answers to besides localhost
+    and addresses, or None for any name.
     """
 
     keys: Collection[str] = ()
@@ -24,29 +27,36 @@ class Access:
     hosts: Collection[str] | None = ()
 
 
-class Guard:
-    """Middleware. The `public` paths need no key."""
+class AccessControlMiddleware:
+    """Answers 401 or 403 to requests that `access` forbids. The `public` paths need no key."""
 
-    def __init__(self, app: ASGIApp, access: Access, public: Collection[str]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        access: AccessPolicy,
+        public: Collection[str],
+        error_format: Callable[[Scope], ErrorFormat],
+    ) -> None:
         self._app, self._access, self._public = app, access, public
+        self._error_format = error_format
         # Digests are all of one length, so a comparison does not give away the key's.
         self._digests = [sha256(key.encode()).digest() for key in access.keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"]
-        if not self._knows_host(headers.get("host", "localhost")):
+        if not self._host_allowed(headers.get("host", "localhost")):
             error = HttpError(403, "the Host header is not this server's name: see --allow-host")
-        elif not self._knows_origin(headers):
+        elif not self._origin_allowed(headers):
             error = HttpError(403, "the Origin is another site's: see --cors-origins")
         elif self._digests and path not in self._public and not self._has_key(headers):
             error = HttpError(401, "the API key is missing or wrong")
         else:
             await self._app(scope, receive, send)
             return
-        await error.response(path)(scope, receive, send)
+        await self._error_format(scope).response(error)(scope, receive, send)
 
-    def _knows_host(self, host: str) -> bool:
-        """A site can point its own name at this machine, and its page is then no other origin."""
+    def _host_allowed(self, host: str) -> bool:
+        """Stops DNS rebinding, by which a site points its own name at this machine."""
         if self._access.hosts is None:
             return True
         try:
@@ -55,8 +65,8 @@ class Guard:
         except ValueError:
             return False
 
-    def _knows_origin(self, headers: Headers) -> bool:
-        """Any page can post a form here without asking first, but its browser says whose it is."""
+    def _origin_allowed(self, headers: Headers) -> bool:
+        """Stops cross-site request forgery: any page can post a form here with no preflight."""
         origin, origins = headers.get("origin"), self._access.origins
         if origin is None or origin in origins or "*" in origins:
             return True

@@ -1,4 +1,4 @@
-"""One line in the log for each request, and its share of the metrics. Neither has anyone's text."""
+"""The access log: one line for each request, with its tokens and times but none of its text."""
 
 import logging
 import time
@@ -12,14 +12,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from llathe.engine.jobs import Job
 from llathe.engine.requests import Completion
 
-HUNG_UP = 499
+CLIENT_CLOSED_REQUEST = 499
 """What nginx logs for a client that left before the end of its reply."""
 
 log = logging.getLogger("llathe.server")
 
 
-class Seconds(NamedTuple):
-    """`load` is all that comes before the first step: reading, tokenizing and queueing."""
+class Durations(NamedTuple):
+    """A request's phases in seconds. `load` is reading, tokenizing and queueing."""
 
     load: float
     prompt: float
@@ -27,20 +27,20 @@ class Seconds(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Work:
-    """What a request's jobs came to. `seconds` is None if they did not all finish."""
+class Usage:
+    """The tokens and time of all of a request's jobs. `seconds` is None unless all finished."""
 
     model: str
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
-    seconds: Seconds | None
+    seconds: Durations | None
 
     @classmethod
     def of(cls, model: str, jobs: list[Job], done: list[Completion], arrived: float) -> Self:
         seconds = None
         if len(done) == len(jobs):
-            seconds = Seconds(
+            seconds = Durations(
                 load=min(job.started for job in jobs) - arrived,
                 prompt=max(completion.timings.prompt_seconds for completion in done),
                 decode=max(completion.timings.decode_seconds for completion in done),
@@ -61,40 +61,45 @@ class Work:
 
 
 @dataclass
-class Entry:
+class AccessRecord:
+    """One request's line in the log. Handlers add to it through `scope["access_record"]`."""
+
     route: str
     arrived: float
     status: int = 0
     seconds: float = 0
     replica: str = ""
-    work: Work | None = None
+    usage: Usage | None = None
 
     def __str__(self) -> str:
         outcome = f"{self.route} {self.status} {self.seconds:.3f} s"
-        parts = outcome, self.replica and f"replica {self.replica}", self.work
+        parts = outcome, self.replica and f"replica {self.replica}", self.usage
         return " | ".join(str(part) for part in parts if part)
 
 
-class Journal:
-    """Middleware. An unknown method or path is the client's text, and is left out."""
+class AccessLogMiddleware:
+    """Logs each request when it ends, and passes its record to `observe` for the metrics.
+
+    An unknown method, or a path that is not in `paths`, is the client's text and is left out.
+    """
 
     def __init__(
-        self, app: ASGIApp, paths: Collection[str], observe: Callable[[Entry], None]
+        self, app: ASGIApp, paths: Collection[str], observe: Callable[[AccessRecord], None]
     ) -> None:
         self._app, self._paths, self._observe = app, paths, observe
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "OTHER"
         route = scope["path"] if scope["path"] in self._paths else "other"
-        scope["entry"] = entry = Entry(route, time.perf_counter())
-        outcome = HUNG_UP
+        scope["access_record"] = record = AccessRecord(route, time.perf_counter())
+        outcome = CLIENT_CLOSED_REQUEST
 
         async def watch(message: Message) -> None:
             nonlocal outcome
             if "status" in message:
-                entry.status = message["status"]
+                record.status = message["status"]
             elif not message.get("more_body"):
-                outcome = entry.status
+                outcome = record.status
             await send(message)
 
         try:
@@ -103,6 +108,6 @@ class Journal:
             outcome = 500
             raise
         finally:
-            entry.status, entry.seconds = outcome, time.perf_counter() - entry.arrived
-            log.info("%s %s", method, entry)
-            self._observe(entry)
+            record.status, record.seconds = outcome, time.perf_counter() - record.arrived
+            log.info("%s %s", method, record)
+            self._observe(record)

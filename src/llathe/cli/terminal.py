@@ -1,4 +1,4 @@
-"""Showing answers as they stream, one or a whole conversation of them."""
+"""The terminal side of `llathe run`: it streams answers, and reads messages in a loop."""
 
 import os
 import sys
@@ -18,8 +18,11 @@ Ctrl-C stops an answer, and Ctrl-D leaves. End a line with \\ to go on in the ne
 _UNPRINTABLE = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\t"), ord("\n")})
 
 
-class Conversation:
-    """With `raw` there is no chat template, and each prompt is continued on its own."""
+class TerminalChat:
+    """A conversation in the terminal, with its history.
+
+    With `raw` there is no chat template and no history: each prompt is continued on its own.
+    """
 
     def __init__(
         self, model: Model, system: str | None, raw: bool, sampling: Mapping[str, Any]
@@ -29,7 +32,7 @@ class Conversation:
         self._history: list[dict[str, str]] = []
 
     def answer(self, prompt: str) -> Completion:
-        """Show the answer, and remember as much of it as was shown."""
+        """Print the answer as it streams. The history keeps as much of it as was printed."""
         if self._raw:
             return _show(self._model.stream(prompt, **self._sampling), [])
         if not prompt:
@@ -44,11 +47,12 @@ class Conversation:
                 self._history += [question, {"role": "assistant", "content": "".join(shown)}]
 
     def filled_context(self, completion: Completion) -> bool:
+        """Whether the answer ended because the context was full."""
         length = completion.prompt_tokens + len(completion.tokens)
         return completion.finish_reason == "length" and length >= self._model.context
 
-    def hold(self) -> None:
-        """Read and answer until the user leaves."""
+    def interact(self) -> None:
+        """Read messages and commands, and answer them, until the user leaves."""
         with suppress(ImportError):  # Windows' console edits lines by itself.
             import readline
 
@@ -93,6 +97,8 @@ class Conversation:
 
 
 def timings(completion: Completion) -> str:
+    """One line with a completion's token counts and speeds."""
+
     def speed(tokens: int, seconds: float) -> str:
         return f", {tokens / seconds:.1f} t/s" if tokens and seconds else ""
 

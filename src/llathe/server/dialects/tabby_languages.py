@@ -1,4 +1,4 @@
-"""Where a completion should end in each language, by the identifiers that VS Code gives them."""
+"""Tabby's stop words and line comments for each language, by VS Code's identifiers."""
 
 _COMMENTS = {
     "#": "python ruby elixir r perl shellscript gdscript julia powershell yaml toml makefile "
@@ -47,6 +47,6 @@ def line_comment(language: str) -> str | None:
 
 
 def stop_words(language: str) -> list[str]:
-    """A blank line, or a comment or a definition at the left margin."""
+    """Where a completion ends: at a blank line, or a comment or definition at the left margin."""
     words = _DEFINITIONS.get(_SAME_AS.get(language, language), "").split()
     return [f"\n{word}" for word in ("\n", "\r\n", line_comment(language), *words) if word]

@@ -1,4 +1,4 @@
-"""What one request may ask for. Each limit is far above real use."""
+"""Upper limits on what one request may ask for. Each is far above real use."""
 
 HEADER_BYTES = 64 << 10
 BODY_BYTES = 8 << 20

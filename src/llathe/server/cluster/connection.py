@@ -15,8 +15,11 @@ _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR
 
 
 @contextmanager
-def join(address: str | None, least_cores: int) -> Iterator[list[int]]:
-    """Gives each node's number of cores. A cluster of our own has at least `least_cores`."""
+def connect(address: str | None, least_cores: int) -> Iterator[list[int]]:
+    """Connect to Ray for the length of the block, and yield each node's number of cores.
+
+    With no `address`, this starts a local cluster of at least `least_cores`.
+    """
     if not address:
         # Whoever can call Ray can run code as this user. It reads these when it is imported.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Its nodes keep to loopback.

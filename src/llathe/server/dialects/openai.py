@@ -13,15 +13,28 @@ from llathe.chat import Content, Part, PreparedChat, Reasoning, ToolCall, new_ca
 from llathe.engine.infill import plan_infill
 from llathe.engine.jobs import Job
 from llathe.engine.requests import Completion, Generate, Token
-from llathe.server import logprobs
 from llathe.server.bodies import Alternatives, Body, Json, Sampling, split_prompts
-from llathe.server.conversation import Conversation, ResponseFormat
-from llathe.server.errors import blame, invalid
+from llathe.server.dialects import logprobs
+from llathe.server.dialects.openai_chat_fields import Conversation, ResponseFormat
+from llathe.server.errors import ContextExceededError, ErrorFormat, HttpError, blame, invalid
 from llathe.server.reply import Reply, StreamableReply, event, timings
 from llathe.server.routes import Dialect
-from llathe.server.service import Served, Service
+from llathe.server.service import ServedModel, Service
 
-dialect = Dialect("OpenAI")
+
+class OpenAiErrors(ErrorFormat):
+    def body(self, error: HttpError) -> Json:
+        body: Json = {"message": str(error), "type": error.kind, "param": error.field, "code": None}
+        if isinstance(error, ContextExceededError):
+            body["code"] = "context_length_exceeded"
+            body |= {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
+        return {"error": body}
+
+    def stream_event(self, error: HttpError) -> bytes:
+        return event(self.body(error))
+
+
+dialect = Dialect("OpenAI", OpenAiErrors(), prefixes=("/v1", "/chat/"))
 
 
 class StreamOptions(Body):
@@ -45,7 +58,7 @@ class ChatCompletion(Conversation, Generation):
     top_logprobs: Alternatives = 0
 
 
-@dialect.get("/v1/models", "/models")
+@dialect.get("/v1/models")
 def models(service: Service, request: Request) -> Json:
     """The completion model, and then the chat model if it is another."""
     data = [
@@ -65,7 +78,7 @@ def complete(service: Service, body: TextCompletion) -> Reply:
         raise invalid("echo", "echo cannot go with suffix, or with logprobs in a stream")
     given = _options(served, body) | {"logprobs": scored, "top_logprobs": body.logprobs}
     options = served.options(given | {"prompt_logprobs": scored and body.echo})
-    service.check_size(len(listed := split_prompts(body.prompt)) * body.n)
+    service.check_answer_count(len(listed := split_prompts(body.prompt)) * body.n)
     texts, requests, trimmed = [], [], False
     for prompt in listed:
         if body.suffix and isinstance(prompt, str):
@@ -85,7 +98,7 @@ def complete(service: Service, body: TextCompletion) -> Reply:
 def chat(service: Service, body: ChatCompletion) -> Reply:
     """Answer a conversation, through the model's chat template."""
     served = service.pick(body.model, service.chat)
-    service.check_size(body.n)
+    service.check_answer_count(body.n)
     options = served.options(_options(served, body))
     if body.logprobs:
         options = replace(options, logprobs=True, top_logprobs=body.top_logprobs)
@@ -93,7 +106,7 @@ def chat(service: Service, body: ChatCompletion) -> Reply:
     return _ChatReply(served, body, prepared)
 
 
-def _options(served: Served, body: Generation) -> Json:
+def _options(served: ServedModel, body: Generation) -> Json:
     schema = body.response_format.constraint()
     return body.options(served.tokenizer) | ({"json_schema": schema} if schema else {})
 
@@ -103,7 +116,7 @@ class _OpenAiReply(StreamableReply):
     objects: ClassVar[tuple[str, str]]
     """What the whole reply is called, and what a chunk is."""
 
-    def __init__(self, served: Served, jobs: list[Job], body: Generation) -> None:
+    def __init__(self, served: ServedModel, jobs: list[Job], body: Generation) -> None:
         super().__init__(served, jobs, body.stream)
         self._samples, self._sends_usage = body.n, body.stream_options.include_usage
         self._head = {
@@ -131,11 +144,11 @@ class _OpenAiReply(StreamableReply):
     def _totals(self, completions: list[Completion]) -> Json:
         firsts = completions[:: self._samples]  # A prompt counts once, however many answers it has.
         prompt = sum(completion.prompt_tokens for completion in firsts)
-        drawn = sum(len(completion.tokens) for completion in completions)
+        generated = sum(len(completion.tokens) for completion in completions)
         usage = {
             "prompt_tokens": prompt,
-            "completion_tokens": drawn,
-            "total_tokens": prompt + drawn,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in firsts)},
         }
         return {"usage": usage, "timings": timings(completions[0])}
@@ -146,7 +159,7 @@ class _TextReply(_OpenAiReply):
 
     def __init__(
         self,
-        served: Served,
+        served: ServedModel,
         body: TextCompletion,
         requests: list[Generate],
         texts: list[str],
@@ -164,9 +177,9 @@ class _TextReply(_OpenAiReply):
         scores = None
         if self._scored:
             offsets, prompt = self._offsets[index], self._prompts[index // self._samples]
-            tokens = logprobs.prompted(prompt, completion) if self._echo else []
+            tokens = logprobs.of_prompt(prompt, completion) if self._echo else []
             starts = offsets.of_prompt(prompt) if self._echo else []
-            tokens += logprobs.drawn(completion)
+            tokens += logprobs.of_answer(completion)
             starts += map(offsets.next, completion.tokens)
             scores = logprobs.columns(self.served.tokenizer, tokens, starts)
         return self._text(index, completion.text, scores, completion.finish_reason)
@@ -189,7 +202,7 @@ class _TextReply(_OpenAiReply):
 class _ChatReply(_OpenAiReply):
     id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, served: Served, body: ChatCompletion, prepared: PreparedChat) -> None:
+    def __init__(self, served: ServedModel, body: ChatCompletion, prepared: PreparedChat) -> None:
         super().__init__(served, served.jobs("messages", [prepared.request], body.n), body)
         self._prepared, self._scored = prepared, body.logprobs
         # For streaming: each choice's parser, its calls so far, and what its first delta adds.
@@ -208,7 +221,7 @@ class _ChatReply(_OpenAiReply):
         return {
             "index": index,
             "message": message,
-            "logprobs": self._scores(list(logprobs.drawn(completion))),
+            "logprobs": self._scores(list(logprobs.of_answer(completion))),
             "finish_reason": _finish_reason(completion, len(reply.tool_calls)),
         }
 

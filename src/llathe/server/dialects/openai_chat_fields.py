@@ -1,4 +1,4 @@
-"""OpenAI's fields for a conversation, and the prompt and the constraint that they come to."""
+"""The chat fields of OpenAI's request body, which llama.cpp's /apply-template takes too."""
 
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ class ResponseFormat(Body):
     schema_: Json = Field({}, alias="schema", description="Where llama.cpp also takes it.")
 
     def constraint(self) -> Json | None:
+        """The JSON schema that the answer must follow, if any."""
         if self.type == "text":
             return None
         return self.json_schema.schema_ or self.schema_ or {"type": "object"}
@@ -32,6 +33,7 @@ class Conversation(Body):
     chat_template_kwargs: Json = Field({})
 
     def chat_request(self) -> ChatRequest:
+        """These fields, translated for the conversation core."""
         # Templates know the system role only by its older name.
         messages = [
             message | {"role": "system"} if message.get("role") == "developer" else message

@@ -1,4 +1,4 @@
-"""Log-probabilities in OpenAI's two shapes. llama.cpp's is the one for chat."""
+"""Log-probabilities as JSON, in OpenAI's two shapes: for chat and for text completions."""
 
 import codecs
 from collections.abc import Iterator, Sequence
@@ -9,18 +9,20 @@ from llathe.server.bodies import Json
 from llathe.text import Tokenizer
 
 
-def drawn(completion: Completion) -> Iterator[Token]:
+def of_answer(completion: Completion) -> Iterator[Token]:
     """The answer's tokens with their scores, and without their text."""
     return _scored(completion.tokens, completion.logprobs, completion.top_logprobs)
 
 
-def prompted(prompt: list[int], completion: Completion) -> list[Token]:
-    """Nothing predicts the first token, so it has no score."""
+def of_prompt(prompt: list[int], completion: Completion) -> list[Token]:
+    """The prompt's tokens with their scores. Nothing predicts the first, so it has none."""
     rest = _scored(prompt[1:], completion.prompt_logprobs, completion.prompt_top_logprobs)
     return [Token(prompt[0], "", None, None), *rest]
 
 
 def entry(tokenizer: Tokenizer, token: Token) -> Json:
+    """One token in the shape of OpenAI's chat API, which llama.cpp uses too."""
+
     def describe(id: int, logprob: float | None) -> Json:
         piece = tokenizer.piece(id)
         return {"id": id, "token": _spell(piece), "bytes": list(piece), "logprob": logprob}
@@ -30,6 +32,8 @@ def entry(tokenizer: Tokenizer, token: Token) -> Json:
 
 
 def columns(tokenizer: Tokenizer, tokens: Sequence[Token], offsets: Sequence[int]) -> Json:
+    """Tokens in the shape of OpenAI's completions API: a list for each attribute."""
+
     def by_text(token: Token) -> dict[str, float] | None:
         if token.logprob is None:
             return None

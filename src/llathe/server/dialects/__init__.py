@@ -1,0 +1,11 @@
+"""The APIs that the server speaks, one module each.
+
+A dialect only translates: its request bodies into requests for the engine or the conversation core,
+and their results and errors into its own JSON.
+"""
+
+from llathe.server.dialects import llamacpp, openai, tabby
+from llathe.server.routes import RouteTable
+
+ROUTES = RouteTable([tabby.dialect, openai.dialect, llamacpp.dialect])
+"""The order matters where dialects share a path or a prefix: the earlier is asked first."""
