@@ -53,6 +53,10 @@ def test_files(tokenize, tmp_path, encoding):
     assert tokenize("MODEL", "-f", path, "--ids", "--no-bos") == list(expected)
 
 
+def test_the_splitter_is_also_called_the_pre_tokenizer(tokenize):
+    assert tokenize("MODEL", "x", "--ids", splitter=("--pre-tokenizer", "gpt-2")) == [BOS, *b"x"]
+
+
 def test_mistakes(tokenize, tmp_path):
     path = tmp_path / "text"
     assert "cannot read" in tokenize("MODEL", "-f", path)

@@ -75,15 +75,13 @@ def _dispatch(name: str, arguments: list[str]) -> None:
         module = import_module(f"llathe.cli.{name.replace('-', '_')}")
         add = app.command(name, context_settings={"help_option_names": ["-h", "--help"]})
         add(flatten(module.command))
-        typer.main.get_command(app).main(
-            list(_fill_in_flash_attention(arguments)), f"llathe {name}"
-        )
+        typer.main.get_command(app).main(list(_expand_bare_flags(arguments)), f"llathe {name}")
     else:
         raise RequestError(f"there is no command {name!r}: choose from {', '.join(COMMANDS)}")
 
 
-def _fill_in_flash_attention(arguments: list[str]) -> Iterator[str]:
-    """Scripts for llama.cpp write -fa both with a value and without, which typer cannot parse."""
+def _expand_bare_flags(arguments: list[str]) -> Iterator[str]:
+    """Turn a bare -fa into -fa=on. llama.cpp's scripts write both, and typer parses only one."""
     for argument, following in zip_longest(arguments, arguments[1:], fillvalue=""):
         bare = not re.fullmatch(r"((on|off|auto|0|1),?)+", following)
         yield f"{argument}=on" if bare and argument in ("-fa", "--flash-attn") else argument

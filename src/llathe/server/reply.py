@@ -38,10 +38,8 @@ def event(body: Json) -> bytes:
 
 def timings(completion: Completion) -> Json:
     """llama.cpp's `timings` object, which counts only the prompt tokens that were computed."""
-    computed, generated = (
-        completion.prompt_tokens - completion.cached_tokens,
-        len(completion.tokens),
-    )
+    computed = completion.prompt_tokens - completion.cached_tokens
+    generated = len(completion.tokens)
     body: Json = {"cache_n": completion.cached_tokens}
     for name, count, timed, seconds in (
         ("prompt", computed, computed, completion.timings.prompt_seconds),

@@ -18,7 +18,7 @@ from llathe.text import Tokenizer
 from llathe.text.infill import supports_infill
 
 VERSION = version("llathe")
-_PIECE, _SEAM_TOKENS = 1 << 16, 128
+_PIECE_CHARACTERS, _SEAM_TOKENS = 1 << 16, 128
 """Characters that are tokenized at a time, and a bound on the tokens that cutting there adds."""
 
 
@@ -45,10 +45,9 @@ class ServedModel:
     def check_length(self, source: str, text: str) -> None:
         """Refuse a text as soon as its start fills the context. Tokenizing a MiB takes a second."""
         tokens = 0
-        for end in range(_PIECE, len(text), _PIECE):
-            tokens += (
-                len(self.tokenizer.encode(text[end - _PIECE : end], special=True)) - _SEAM_TOKENS
-            )
+        for end in range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS):
+            piece = text[end - _PIECE_CHARACTERS : end]
+            tokens += len(self.tokenizer.encode(piece, special=True)) - _SEAM_TOKENS
             if tokens > self.model.context:
                 raise ContextExceededError(source, tokens, self.model.context, counted_all=False)
 

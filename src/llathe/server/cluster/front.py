@@ -87,6 +87,7 @@ class Front:
                 await send({"type": "http.response.body", "body": last})
 
     async def _pass_on(self, reply: AsyncIterator[Chunk], record: AccessRecord, send: Send) -> None:
+        """Send a replica's messages to the client, and copy its access record into `record`."""
         theirs = None
         while not theirs:
             self.load += 1
@@ -97,9 +98,6 @@ class Front:
             for message in earlier:
                 await send(message)
             if theirs:
-                record.status, record.replica, record.usage = (
-                    theirs.status,
-                    theirs.replica,
-                    theirs.usage,
-                )
+                record.status, record.replica = theirs.status, theirs.replica
+                record.usage = theirs.usage
             await send(latest)

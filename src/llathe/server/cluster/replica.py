@@ -52,9 +52,8 @@ class Replica:
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[Chunk]:
         """Run one request and yield its response. Cancelling this is a client's disconnect."""
-        scope["access_record"] = record = AccessRecord(
-            scope["path"], time.perf_counter(), replica=self._name
-        )
+        record = AccessRecord(scope["path"], time.perf_counter(), replica=self._name)
+        scope["access_record"] = record
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         outbox: list[Message] = []
         ready = asyncio.Event()
