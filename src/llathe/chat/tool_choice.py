@@ -1,9 +1,9 @@
 """Which tools a reply may call, and the JSON schema that forces it to call one."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
-from uuid import uuid4
 
 from llathe.errors import RequestError
 from llathe.text.tools import Tools, tool_names
@@ -54,7 +54,7 @@ def forced_call_schema(offered: Tools, choice: ToolChoice) -> dict[str, Any] | N
 
 def new_call_id() -> str:
     """An id for a tool call. Mistral's templates accept only nine letters and digits."""
-    return uuid4().hex[:9]
+    return os.urandom(5).hex()[:9]
 
 
 def _call_schema(index: int, function: Mapping[str, Any]) -> dict[str, Any]:
