@@ -42,12 +42,19 @@ def test_control_tokens_are_parsed_on_request(tokenize):
     assert tokenize("MODEL", "<|im_end|>", "--ids", "--special") == [BOS, EOS]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding",
+    ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le"],
+)
 def test_files(tokenize, tmp_path, encoding):
     text, path = "café\\n\r\n", tmp_path / "text"
     path.write_bytes(text.encode(encoding))
     expected = text.encode(encoding if encoding == "utf-8-sig" else "utf-8")
     assert tokenize("MODEL", "-f", path, "--ids", "--no-bos") == list(expected)
+
+
+def test_the_splitter_is_also_called_the_pre_tokenizer(tokenize):
+    assert tokenize("MODEL", "x", "--ids", splitter=("--pre-tokenizer", "gpt-2")) == [BOS, *b"x"]
 
 
 def test_mistakes(tokenize, tmp_path):

@@ -1,0 +1,168 @@
+"""The paged KV cache's allocator and its prefix cache. A page is what vLLM calls a block.
+
+Pages that hold tokens form a prefix tree, in which a path from the root spells a sequence. A
+position that has been recorded is never written again, so a full page can be shared and any page
+can be copied. Only the bookkeeping is here: the keys and values are the back end's.
+"""
+
+from dataclasses import dataclass, field
+
+
+def pages_for(positions: int, page_size: int) -> int:
+    """The number of pages that hold `positions`."""
+    return -(-positions // page_size)
+
+
+@dataclass(eq=False)
+class Page:
+    """One page: its `number` in the back end's cache, its reference count and its tokens."""
+
+    number: int
+    ref_count: int = 1
+    tokens: list[int] = field(default_factory=list)
+    siblings: list["Page"] = field(default_factory=list, repr=False)
+    """Its parent's children, itself among them, once it holds tokens."""
+    children: list["Page"] = field(default_factory=list, repr=False)
+
+
+PageTable = list[Page]
+
+
+class PagePool:
+    """Allocates pages, and keeps those that no sequence uses as an LRU prefix cache.
+
+    A page costs memory from when it is first touched, whatever becomes of it. So none is evicted
+    until one is needed, and an untouched one is taken only while fewer than `budget` are cached.
+    `copies` are the (from, to) page copies that the next step must make, in order, before anything
+    else.
+    """
+
+    def __init__(self, pages: int, page_size: int, budget: int) -> None:
+        self.size, self.page_size, self._budget = pages, page_size, budget
+        self.copies: list[tuple[int, int]] = []
+        self._roots: list[Page] = []
+        self._cached: dict[Page, None] = {}  # The least recently used first, which is a leaf.
+        self._freed: list[int] = []
+        self._touched = 0
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def available(self) -> int:
+        return len(self._freed) + len(self._cached) + self.size - self._touched
+
+    def grow(self, table: PageTable, positions: int) -> bool:
+        """Extend a table to hold `positions`, or take nothing and return False."""
+        missing = pages_for(positions, self.page_size) - len(table)
+        if missing > 0:
+            if missing > self.available:
+                return False
+            table += [self._allocate() for _ in range(missing)]
+        return True
+
+    def match(self, tokens: list[int]) -> tuple[PageTable, int]:
+        """The pages that hold the longest cached prefix of `tokens`, and that prefix's length."""
+        path, length, candidates = [], 0, self._roots
+        while candidates and length % self.page_size == 0:
+            wanted = tokens[length : length + self.page_size]
+            counts = [_common_length(page.tokens, wanted) for page in candidates]
+            if not (count := max(counts)):
+                break
+            path.append(candidates[counts.index(count)])
+            length, candidates = length + count, path[-1].children
+        return path, length
+
+    def reuse(self, table: PageTable, tokens: list[int], computed: int) -> int:
+        """Point `table` at the longest cached prefix of `tokens`, if that is longer than the
+        `computed` positions that it has. Return the number of positions that it then holds.
+
+        Full pages are shared. A partly matching page is copied, unless this table can simply go on
+        writing it.
+        """
+        path, length = self.match(tokens)
+        if length <= computed:
+            return computed
+        last, part = path[-1], length % self.page_size
+        # A page that is not full has one writer, who may only add to it.
+        if copied := part and (last.ref_count or len(last.tokens) > part):
+            path.pop()
+        for page in path:
+            page.ref_count += 1
+            self._cached.pop(page, None)
+        self.release(table)
+        table += path
+        if copied:
+            if not self.grow(table, length):
+                return length - part
+            # `last` may just have been evicted, but nothing overwrites it before this copy.
+            self.copies.append((last.number, table[-1].number))
+            self.record(table, tokens, length - part, length)
+        return length
+
+    def record(self, table: PageTable, tokens: list[int], start: int, stop: int) -> None:
+        """Enter `tokens[start:stop]` in the prefix tree, now that their pages hold them."""
+        size = self.page_size
+        for index in range(start // size, pages_for(stop, size)):
+            page = table[index]
+            if not page.tokens:
+                page.siblings = table[index - 1].children if index else self._roots
+                page.siblings.append(page)
+            page.tokens += tokens[index * size + len(page.tokens) : min(stop, (index + 1) * size)]
+            # With two identical pages, a match would have to search below both.
+            if len(page.tokens) == size and (duplicate := _duplicate_of(page)):
+                table[index] = duplicate
+                duplicate.ref_count += 1
+                self._cached.pop(duplicate, None)
+                self._free(page)
+
+    def release(self, table: PageTable) -> None:
+        """Empty a table, from its end, so that no page is evicted before its children."""
+        while table:
+            page = table.pop()
+            page.ref_count -= 1
+            if page.ref_count:
+                continue
+            if self._budget and page.tokens and not _duplicate_of(page):
+                self._cached[page] = None
+            else:
+                self._free(page)
+
+    def clear_cache(self) -> None:
+        """Evict every cached page. Low numbers are reused first: high ones may lack memory."""
+        while self._cached:
+            self._evict()
+        self._freed.sort(reverse=True)
+
+    def _allocate(self) -> Page:
+        spent = len(self._cached) >= self._budget or self._touched == self.size
+        if spent and self._cached and not self._freed:
+            self._evict()
+        if self._freed:
+            return Page(self._freed.pop())
+        self._touched += 1
+        return Page(self._touched - 1)
+
+    def _evict(self) -> None:
+        del self._cached[page := next(iter(self._cached))]
+        self._free(page)
+
+    def _free(self, page: Page) -> None:
+        if page.tokens:
+            page.siblings.remove(page)
+        self._freed.append(page.number)
+
+
+def _duplicate_of(page: Page) -> Page | None:
+    """A sibling whose tokens start with all of this page's, which makes this one redundant."""
+    count = len(page.tokens)
+    others = (other for other in page.siblings if other is not page)
+    return next((other for other in others if other.tokens[:count] == page.tokens), None)
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    if first == second:
+        return len(first)
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
