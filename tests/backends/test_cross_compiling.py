@@ -16,7 +16,7 @@ from llathe.backends.cpu.kernels import attention, roofline, rows, worker
 from llathe.backends.cpu.kernels.blockwise import blockwise
 from llathe.backends.cpu.kernels.packing import embed, pack
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
-from llathe.backends.cpu.launchers import Multiply
+from llathe.backends.cpu.launchers import Matmul
 from llathe.backends.program import KV_BYTES_PER_VALUE
 from llathe.formats.quantize.encoders import encode
 from llathe.formats.tensor import BF16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
@@ -135,7 +135,7 @@ def test_matmul_nbits_kernels(tier, system, compute):
         plan = matmul_plan(find_tier(tier), layout, compute)
         check(plan.preparer(4096), system)
         for tokens in (1, 64):
-            variant = Multiply(plan, "tokens", pairs=1).for_rows(tokens).variant
+            variant = Matmul(plan, "tokens", pairs=1).for_rows(tokens).variant
             check(variant, system, large_frame=layout.size == 256)
 
 

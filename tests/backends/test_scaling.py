@@ -32,8 +32,8 @@ def launches(span, threads, tier="avx2"):
     x = GatedLinear(x, weight("gate", 11008, 4096), weight("up", 11008, 4096), "silu")
     graph = Graph.of(Linear(x, weight("down", 4096, 11008)))
     step = Step(Batch.of([span]), threads, partials=0)
-    stages = Lowering(graph, Settings(2**20, 1), find_tier(tier)).stages
-    return {stage.name: stage.launcher.launch(step) for stage in stages}
+    calls = Lowering(graph, Settings(2**20, 1), find_tier(tier)).calls
+    return {call.name: call.launcher.launch(step) for call in calls}
 
 
 @pytest.mark.parametrize("tier", [tier.name for tier in TIERS])

@@ -7,15 +7,17 @@ import pytest
 
 from llathe.engine.scheduling.scheduler import MAX_PREFILLS, Scheduler, Sequence
 from llathe.engine.state.pages import PagePool
+from llathe.engine.state.windows import MARGIN_PAGES, WindowedPagePool
 
 PAGE, CONTEXT = 4, 40
 
 
 class Rig:
-    def __init__(self, pages=100, budget=100, max_tokens=8, max_outputs=8):
-        self.pool = PagePool(pages, PAGE, budget)
+    def __init__(self, pages=100, budget=100, max_tokens=8, max_outputs=8, window=None):
+        sizes = (pages, PAGE, budget)
+        self.pool = WindowedPagePool(*sizes, window) if window else PagePool(*sizes)
         self.scheduler = Scheduler(self.pool, max_tokens, max_outputs)
-        self.cache = {}
+        self.window, self.cache, self.window_cache = window, {}, {}
 
     def add(self, tokens, next_output=None, **options):
         next_output = len(tokens) - 1 if next_output is None else next_output
@@ -26,17 +28,22 @@ class Rig:
     def run(self, chunk=8, interrupted=False):
         """Run a schedule, and check that each sequence then reads its own history in every slot."""
         schedule = self.scheduler.schedule(chunk)
-        for source, target in self.pool.copies:
-            self.cache[target] = list(self.cache[source])
-        self.pool.copies = []
         texts = {s: s.tokens[: span.position] + span.tokens for s, span in schedule.items()}
-        for sequence, span in schedule.items():
-            for p in range(span.position, len(texts[sequence])):
-                page = self.cache.setdefault(span.pages[p // PAGE], [None] * PAGE)
-                page[p % PAGE] = None if interrupted else texts[sequence][: p + 1]
-        for sequence, span in {} if interrupted else schedule.items():
-            for p in range(len(texts[sequence])):
-                assert self.cache[span.pages[p // PAGE]][p % PAGE] == texts[sequence][: p + 1]
+        caches = [(self.cache, self.pool.copies, "pages", 10**9)]
+        if self.window:
+            caches += [(self.window_cache, self.pool.window_copies, "window_pages", self.window)]
+        for cache, copies, table, window in caches:
+            for source, target in copies:
+                cache[target] = list(cache[source])
+            copies.clear()
+            for sequence, span in schedule.items():
+                for p in range(span.position, len(texts[sequence])):
+                    page = cache.setdefault(getattr(span, table)[p // PAGE], [None] * PAGE)
+                    page[p % PAGE] = None if interrupted else texts[sequence][: p + 1]
+            for sequence, span in {} if interrupted else schedule.items():
+                for p in range(max(0, span.position + 1 - window), len(texts[sequence])):
+                    page = cache[getattr(span, table)[p // PAGE]]
+                    assert page[p % PAGE] == texts[sequence][: p + 1]
         return schedule
 
     def step(self, chunk=8):
@@ -65,13 +72,21 @@ class Rig:
         for page in tree:
             tree += page.children
         assert Counter(tree) == Counter(page for page in (*users, *pool._cached) if page.tokens)
+        if self.window:
+            tables = (sequence.pages for sequence in self.scheduler.running)
+            holders = Counter(page for table in tables for page in table[table.passed :])
+            assert holders == pool._holders
+            assert Counter([*holders, *pool._endings, *pool._passed]) == Counter([*pool._numbers])
+            numbers = [*pool._numbers.values(), *pool._freed_numbers]
+            assert sorted(numbers) == list(range(len(numbers))) and len(numbers) <= pool.size
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(400))
 def test_random_arrivals_cancellations_drafts_and_interrupts_in_a_tiny_pool(seed):
     random = Random(seed)
     limits = [random.randint(*r) for r in ((10, 16), (0, 12), (1, 24), (1, 7))]
-    rig, (_, _, max_tokens, max_outputs) = Rig(*limits), limits
+    window = random.randint(1, 12) if seed % 2 else None
+    rig, (_, _, max_tokens, max_outputs) = Rig(*limits, window), limits
     texts, futures, owed, arrivals = [[]], {}, {}, 14
     for _ in range(3000):
         while arrivals and random.random() < 0.3:
@@ -168,6 +183,51 @@ def test_memory_stays_within_the_budget_and_one_request(budget):
         rig.finish([n] * 3 * PAGE)
     assert budget <= len(rig.cache) <= budget + 3
     assert bool(rig.finish([n] * 3 * PAGE)) == bool(budget)
+
+
+def test_a_window_holds_the_same_few_pages_however_long_a_conversation_grows():
+    rig, random, tokens = Rig(pages=1000, budget=20, window=3 * PAGE), Random(0), []
+    for _ in range(60):
+        known, tokens = len(tokens), tokens + random.choices(range(99), k=random.randint(1, 90))
+        assert rig.finish(tokens) == known
+    assert len(rig.cache) > 600
+    # The window, its margin, a chunk that starts within a page, and the passed pages' share.
+    assert len(rig.window_cache) <= 3 + MARGIN_PAGES + 3 + 20 // 4
+
+
+@pytest.mark.parametrize(
+    ("kept", "cached"), [(400, 400), (393, 393), (380, 380), (200, 0), (3, 0)], ids=str
+)
+def test_an_edit_resumes_wherever_its_window_is_left(kept, cached):
+    rig = Rig(pages=1000, budget=20, window=3 * PAGE)
+    rig.finish(range(400))
+    assert rig.finish([*range(kept), -1, -1]) == cached
+
+
+def test_an_edit_falls_back_to_the_last_whole_window_before_it():
+    rig = Rig(pages=1000, budget=200, window=3 * PAGE)
+    rig.finish(range(100))
+    rig.finish(range(1000), use_cache=False)
+    rig.finish(range(101))
+    assert rig.finish([*range(300), -1, -1]) == 100
+
+
+def test_a_turn_that_drops_a_long_answer_resumes_where_its_prompt_ended():
+    rig = Rig(pages=1000, budget=20, window=3 * PAGE)
+    sequence = rig.add(range(50))
+    while len(sequence.tokens) < 600:
+        rig.step()
+        sequence.tokens += [7] * (not sequence.pending)
+    rig.scheduler.remove(sequence)
+    assert rig.finish([*range(50), 8, 8]) == 50
+
+
+def test_a_long_prompt_does_not_evict_the_windows_of_other_conversations():
+    rig = Rig(pages=1000, budget=300, window=3 * PAGE)
+    chats = [[n] * 30 for n in range(5)]
+    for tokens in (*chats, [9] * 900):
+        rig.finish(tokens)
+    assert [rig.finish([*tokens, 8]) for tokens in chats] == [30] * 5
 
 
 def test_repeating_a_request_keeps_no_second_copy():

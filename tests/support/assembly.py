@@ -10,7 +10,7 @@ from llathe.backends import Settings
 from llathe.backends.cpu import variants
 from llathe.backends.cpu.kernels.attention import attend
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
-from llathe.backends.cpu.launchers import MatmulPlan, Multiply
+from llathe.backends.cpu.launchers import Matmul, MatmulPlan
 from llathe.backends.cpu.weights import Packing
 from llathe.formats.tensor import F32
 
@@ -25,7 +25,7 @@ def matmul_plan(tier, layout, compute="auto"):
 
 def matmul_kernel(tier, type_name, tokens, compute="auto"):
     plan = matmul_plan(tier, LAYOUTS[type_name], compute)
-    return Multiply(plan, "tokens", pairs=1).for_rows(tokens).variant
+    return Matmul(plan, "tokens", pairs=1).for_rows(tokens).variant
 
 
 def model_kernels(tier, graph, **settings):

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, Self
 
-from llathe.errors import RequestError
+from llathe.errors import ModelError, RequestError
 from llathe.formats.tensor import Floats
-from llathe.graph import Batch, Graph
+from llathe.graph import Batch, Graph, Paged, Recurrent, Window
 
 COMPUTE_MODES = ("auto", "int8", "f32")
 KV_BYTES_PER_VALUE = {"f16": 2.0, "bf16": 2.0, "q8_0": 34 / 32, "f32": 4.0}
@@ -38,8 +38,8 @@ class Settings:
                 )
 
     def bytes_per_position(self, graph: Graph) -> int:
-        """What the KV cache takes for one token."""
-        values = sum(2 * node.keys.width for node in graph.attentions)
+        """What the KV cache takes for one token that every window still covers."""
+        values = sum(state.values for state in graph.states if isinstance(state, Paged))
         return round(values * KV_BYTES_PER_VALUE[self.kv])
 
 
@@ -71,19 +71,19 @@ class Limits:
     """By operands, as in `Timing`."""
 
 
-def keys_seen(start: int, count: int, window: int | None) -> int:
-    """By `count` queries from position `start` on, all told."""
-    growing = min(count, max(0, (window or start + count) - start))
-    return growing * (2 * start + growing + 1) // 2 + (count - growing) * (window or 0)
-
-
 class Program(ABC):
-    """A compiled model with its KV cache. One thread at a time may call `run`."""
+    """A compiled model with its KV cache. One thread at a time may call `run`.
+
+    `window` is the longest of its sliding windows, if it has any.
+    """
 
     page_size: ClassVar[int]
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
+        if any(isinstance(state, Recurrent) for state in graph.states):
+            raise ModelError("the model has recurrent layers, whose state no back end keeps")
         self.settings = settings
+        self.window = max((x.size for x in graph.states if isinstance(x, Window)), default=None)
         self._vocabulary = graph.table_rows("token") or 0
         self._context = min(settings.context, graph.table_rows("position") or settings.context)
 

@@ -18,10 +18,12 @@ from llathe.graph import (
     Add,
     Attention,
     Batch,
+    Cache,
     Embed,
     GatedLinear,
     Graph,
     Linear,
+    Multiply,
     Node,
     Norm,
     Rotary,
@@ -49,13 +51,15 @@ class ReferenceProgram(Program):
         super().__init__(graph, settings)
         self._graph = graph
         self._weights: Callable[[Tensor], Floats] = cache(Tensor.floats)
-        self._pages: dict[int, dict[Attention, Floats]] = {}
+        self._pages: dict[tuple[Cache, int], dict[Attention, Floats]] = {}
         self._interrupted = threading.Event()
 
     def _run(self, batch: Batch) -> Floats:
         self._interrupted.clear()
-        for source, target in batch.copies.tolist():
-            self._pages[target] = {n: kv.copy() for n, kv in self._pages.get(source, {}).items()}
+        for kind in Cache:
+            for source, target in batch.copies_in(kind).tolist():
+                layers = self._pages.get((kind, source), {})
+                self._pages[kind, target] = {node: kv.copy() for node, kv in layers.items()}
         values: dict[Node, Floats] = {}
         for node in self._graph.nodes:
             if self._interrupted.is_set():
@@ -89,6 +93,8 @@ class ReferenceProgram(Program):
                 return self._attend(node, batch, *inputs)
             case Add():
                 return inputs[0] + inputs[1]
+            case Multiply():
+                return inputs[0] * inputs[1]
             case SoftCap():
                 return soft_cap(inputs[0], node.cap)
             case SelectRows():
@@ -106,7 +112,9 @@ class ReferenceProgram(Program):
         results = []
         for sequence in range(len(batch.starts) - 1):
             rows = slice(*batch.starts[sequence : sequence + 2])
-            table = batch.pages[slice(*batch.page_starts[sequence : sequence + 2])]
+            table = batch.pages_in(node.state.cache)[
+                slice(*batch.page_starts[sequence : sequence + 2])
+            ]
             pages = [self._page(number, node) for number in table.tolist()]
             positions = batch.positions[rows]
             for position, pair in zip(positions, fresh[rows], strict=True):
@@ -118,7 +126,7 @@ class ReferenceProgram(Program):
     def _page(self, number: int, node: Attention) -> Floats:
         """One layer's part of a page: [PAGE_SIZE, 2, kv_heads, head_size]."""
         empty = np.zeros((PAGE_SIZE, 2, node.kv_heads, node.head_size), np.float32)
-        return self._pages.setdefault(number, {}).setdefault(node, empty)
+        return self._pages.setdefault((node.state.cache, number), {}).setdefault(node, empty)
 
 
 def normalize(node: Norm, x: Floats) -> Floats:

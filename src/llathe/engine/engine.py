@@ -18,6 +18,7 @@ from llathe.engine.scheduling.scheduler import Scheduler
 from llathe.engine.scheduling.time_slicing import TimeSlicer
 from llathe.engine.scheduling.watchdog import RETRY_SECONDS, Watchdog
 from llathe.engine.state.pages import PagePool
+from llathe.engine.state.windows import WindowedPagePool
 from llathe.engine.status import Counters, Progress, Status
 from llathe.engine.stream import Stream
 from llathe.engine.validation import check_request
@@ -59,7 +60,11 @@ class Engine:
 
     def _reset(self) -> None:
         settings = self._program.settings
-        self._pool = PagePool(settings.pages, self._program.page_size, self._cache_budget)
+        sizes, window = (
+            (settings.pages, self._program.page_size, self._cache_budget),
+            self._program.window,
+        )
+        self._pool = WindowedPagePool(*sizes, window) if window else PagePool(*sizes)
         self._scheduler = Scheduler(self._pool, settings.max_tokens, self._max_outputs)
         self._chunk_sizer, self._watchdog = (
             ChunkSizer(settings.max_tokens),
@@ -230,8 +235,9 @@ class Engine:
         try:
             # A cancel either finds the schedule published, or is found here.
             if not all(job.cancelled for job in schedule):
-                copies, self._pool.copies = self._pool.copies, []
-                return self._program.run(Batch.of(list(schedule.values()), copies))
+                pool = self._pool
+                copies, pool.copies, pool.window_copies = (pool.copies, pool.window_copies), [], []
+                return self._program.run(Batch.of(list(schedule.values()), *copies))
         except InterruptedStepError:
             pass
         except Exception as error:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
-from llathe.graph.ops import Add, Attention, Embed, GatedLinear, Linear, Node, Norm, SelectRows
+from llathe.graph.ops import Attention, Embed, Node, SelectRows
+from llathe.graph.state import State
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,11 +18,11 @@ class Graph:
     def of(cls, logits: Node) -> "Graph":
         """The graph that computes `logits`, dropping unwanted rows as early as it can.
 
-        Only attention looks across rows, so whatever no attention depends on (the last layer's
-        MLP, the output matrix) runs on the output rows alone.
+        Whatever no operator that mixes rows depends on (the last layer's MLP, the output matrix)
+        runs on the output rows alone.
         """
         nodes = _in_order([logits])
-        sources = [node for node in nodes if isinstance(node, Attention | Embed)]
+        sources = [node for node in nodes if node.mixes_rows or not node.inputs]
         on_all_rows = set(_in_order(sources))
         selected: dict[Node, Node] = {}
         for node in nodes:
@@ -34,31 +34,10 @@ class Graph:
     def logits(self) -> Node:
         return self.nodes[-1]
 
-    @cached_property
-    def users(self) -> dict[Node, list[Node]]:
-        """For each node, those that read it, once for each input that it is of theirs."""
-        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
-        for node in self.nodes:
-            for source in node.inputs.values():
-                users[source].append(node)
-        return users
-
-    def feeds_only_matmuls(self, node: Node) -> bool:
-        """Whether it is a norm of whole rows, which its users can apply as they load."""
-        kinds = {type(user) for user in self.users[node]}
-        whole_rows = isinstance(node, Norm) and len(node.weight) == node.width
-        return whole_rows and bool(kinds) and kinds <= {Linear, GatedLinear}
-
-    def feeds_only_a_sum(self, node: Node) -> bool:
-        """Whether it is a matmul that can add the sum's other term as it stores."""
-        return isinstance(node, Linear) and [type(user) for user in self.users[node]] == [Add]
-
-    def as_residual(self, node: Add) -> tuple[Linear, Node] | None:
-        """The sum as such a matmul and the other term, if it has one."""
-        for term, other in ((node.right, node.left), (node.left, node.right)):
-            if isinstance(term, Linear) and self.feeds_only_a_sum(term):
-                return term, other
-        return None
+    @property
+    def states(self) -> list[State]:
+        """What its layers keep for each sequence."""
+        return [node.state for node in self.nodes if node.state]
 
     @property
     def attentions(self) -> list[Attention]:

@@ -5,13 +5,15 @@ A node checks its shapes when it is made, so a back end can trust any graph that
 
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Literal, get_args
+from typing import ClassVar, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llathe.errors import ModelError
 from llathe.formats.tensor import Floats, Tensor
+from llathe.graph.cost import Cost
+from llathe.graph.state import Paged, State, Window
 
 Activation = Literal["silu", "gelu"]
 """`gelu` is the tanh form, which is the one that the supported families were trained with."""
@@ -36,6 +38,20 @@ def _check_matrix(weight: Tensor, x: "Node") -> None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
+    """An operator applied to the nodes among its fields."""
+
+    mixes_rows: ClassVar[bool] = False
+    """Whether a token's result depends on the rows of other tokens."""
+
+    @property
+    def state(self) -> State | None:
+        """What it keeps for each sequence between steps."""
+        return None
+
+    @property
+    def cost(self) -> Cost:
+        return Cost()
+
     @cached_property
     def inputs(self) -> dict[str, "Node"]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -111,6 +127,14 @@ class Linear(Node):
     def width(self) -> int:
         return self.weight.rows
 
+    @property
+    def matrices(self) -> tuple[Tensor, ...]:
+        return (self.weight,)
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(self.weight.nbytes, self.width * self.x.width)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GatedLinear(Node):
@@ -132,6 +156,14 @@ class GatedLinear(Node):
     @cached_property
     def width(self) -> int:
         return self.gate.rows
+
+    @property
+    def matrices(self) -> tuple[Tensor, ...]:
+        return self.gate, self.up
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(self.gate.nbytes + self.up.nbytes, 2 * self.width * self.x.width)
 
 
 @dataclass(frozen=True)
@@ -170,6 +202,8 @@ class Attention(Node):
     window: int | None = None
     soft_cap: float | None = None
 
+    mixes_rows = True
+
     def __post_init__(self) -> None:
         queries, keys, values = self.queries.width, self.keys.width, self.values.width
         _require(
@@ -195,17 +229,35 @@ class Attention(Node):
     def kv_heads(self) -> int:
         return self.keys.width // self.head_size
 
+    @property
+    def state(self) -> Paged:
+        values = self.keys.width + self.values.width
+        return Window(values, self.window) if self.window else Paged(values)
+
+    @property
+    def cost(self) -> Cost:
+        values, products = self.state.values, 2 * self.width
+        return Cost(values_per_key=values, products_per_key=products, window=self.window)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Add(Node):
+class _Elementwise(Node):
     left: Node
     right: Node
 
     def __post_init__(self) -> None:
         _require(
             self.left.width == self.right.width,
-            f"cannot add rows of widths {self.left.width} and {self.right.width}",
+            f"cannot combine rows of widths {self.left.width} and {self.right.width}",
         )
+
+
+class Add(_Elementwise):
+    """left + right."""
+
+
+class Multiply(_Elementwise):
+    """left * right, column by column."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -43,7 +43,7 @@ class Rig:
         architecture, weights = models.build(checkpoint, context), Weights.of(checkpoint)
         commit, number = build()
         gpu = backend.name.removeprefix("gpu ") if setup.device == "gpu" else ""
-        self.demand = Demand.of(architecture.graph, setup.kv)
+        self.demand = Demand(architecture.graph, setup.kv)
         self.fields: dict[str, Any] = {
             "build_commit": commit,
             "build_number": number,

@@ -14,6 +14,7 @@ from llathe.backends.gpu import list_adapters
 from llathe.backends.program import Limits
 from llathe.cli import bench, profile
 from llathe.cli.main import main
+from llathe.engine.scheduling.scheduler import MIN_SHARED_PREFIX
 from llathe.measure.rig import Rig
 
 
@@ -43,7 +44,8 @@ def test_batching_and_the_prefix_cache_change_no_bit(path):
     with llathe.load(path, device="gpu") as model:
         together = model.generate_many(prompts, **options)
     assert [done.logprobs for done in together] == [done.logprobs for done in alone]
-    assert sum(done.cached_tokens for done in together) == 135
+    # Chunks are sized by time, and both prompts may compute a last few tokens that they share.
+    assert 135 - MIN_SHARED_PREFIX < sum(done.cached_tokens for done in together) <= 135
 
 
 def test_a_software_adapter_comes_with_a_warning(path, recwarn):

@@ -34,13 +34,13 @@ class CpuBackend:
 
 
 def variants(graph: Graph, settings: Settings, tier: Tier) -> dict[str, Variant]:
-    """The kernels of a decoding step and of a long prompt, named after the first stage of each."""
-    stages = Lowering(graph, settings, tier).stages
+    """The kernels of a decoding step and of a long prompt, named after the first call of each."""
+    calls = Lowering(graph, settings, tier).calls
     names = {serve.specialize(tier): "worker"}
     for purpose, rows in (("decode", 1), ("prompt", PAGE_SIZE)):
         step = Step(Batch.of([Span([0] * rows, 0, [0], outputs=rows)]), threads=1, partials=0)
-        for stage in stages:
-            names.setdefault(stage.launcher.launch(step).variant, f"{purpose}-{stage.name}")
+        for call in calls:
+            names.setdefault(call.launcher.launch(step).variant, f"{purpose}-{call.name}")
     return {f"{index:02}-{name}": variant for index, (variant, name) in enumerate(names.items())}
 
 

@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from llathe.backends.cpu.calls import UNLIMITED, Launch, Launcher
 from llathe.backends.cpu.kernels import attention, matmul
 from llathe.backends.cpu.kernels.arithmetic import choose_arithmetic
 from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
-from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.backends.cpu.kernels.rows import Normalization, prepare
-from llathe.backends.cpu.stages import UNLIMITED, Cost, Launch, Launcher, Rows
 from llathe.backends.cpu.step import Step
 from llathe.backends.cpu.weights import Packing
-from llathe.graph import Activation
+from llathe.graph import Activation, Cache, Rows
 from llathe.jit import Kernel, Tier, Variant
+from llathe.plan import AttentionShape
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ByRow(Launcher):
         return self.indices is not None
 
     def launch(self, step: Step) -> Launch:
-        rows = step.rows[self.rows]
+        rows = step.batch.rows[self.rows]
         indices = step.address(getattr(step.batch, self.indices)) if self.indices else 0
         return Launch(self.variant, rows, {"rows": rows, "indices": indices})
 
@@ -67,7 +67,7 @@ class MatmulPlan:
 
 
 @dataclass(frozen=True)
-class Multiply(Launcher):
+class Matmul(Launcher):
     """Launches `matmul` over `pairs` pairs of panels, with a fused activation or gate."""
 
     plan: MatmulPlan
@@ -80,13 +80,11 @@ class Multiply(Launcher):
     reads_batch = False
 
     def launch(self, step: Step) -> Launch:
-        return self.for_rows(step.rows[self.rows])
+        return self.for_rows(step.batch.rows[self.rows])
 
-    def cost(self, step: Step) -> Cost:
-        plan, layout = self.plan, self.plan.arithmetic.layout
-        blocks = 2 * self.pairs * GROUPS * plan.tier.lanes * plan.slices * plan.blocks
-        products = blocks * layout.size * step.rows[self.rows]
-        return Cost(blocks * layout.bytes, products, plan.arithmetic.activations.name)
+    @property
+    def operands(self) -> str:
+        return self.plan.arithmetic.activations.name
 
     def for_rows(self, rows: int) -> Launch:
         tier, arithmetic = self.plan.tier, self.plan.arithmetic
@@ -109,12 +107,14 @@ class RotateAndCache(Launcher):
 
     variant: Variant
     kv_heads: int
+    cache: Cache
 
     kernel = attention.rotate_and_cache
 
     def launch(self, step: Step) -> Launch:
-        rows, positions = step.rows["tokens"], step.address(step.batch.positions)
-        arguments = {"rows": rows, "positions": positions, "page_numbers": step.page_numbers}
+        rows, positions = step.batch.rows["tokens"], step.address(step.batch.positions)
+        pages = step.address(step.batch.written_pages(self.cache, PAGE_SIZE))
+        arguments = {"rows": rows, "positions": positions, "page_numbers": pages}
         return Launch(self.variant, rows * self.kv_heads, arguments)
 
 
@@ -124,19 +124,19 @@ class Attend(Launcher):
 
     variant: Variant
     heads: attention.Heads
-    window: int
+    shape: AttentionShape
 
     @property
     def kernel(self) -> Kernel:
         return self.variant.kernel
 
     def launch(self, step: Step) -> Launch:
-        tasks = step.tasks(self.heads, self.window)
+        tasks = step.tasks(self.heads, self.shape)
         items = tasks.number * self.heads.kv_heads
         arguments = {
-            "rows": step.rows["tokens"],
+            "rows": step.batch.rows["tokens"],
             "tasks": tasks.address,
-            "page_tables": step.address(step.batch.pages),
+            "page_tables": step.address(step.batch.pages_in(self.shape.cache)),
             "split_pages": tasks.split_pages,
             "split_rows": tasks.split_rows,
             "partials": step.partials,
@@ -147,14 +147,3 @@ class Attend(Launcher):
             return Launch(self.variant, items * tasks.split_pages, arguments, UNLIMITED)
         # Whole tasks differ in length, so a run of the first would be far more than its share.
         return Launch(self.variant, items, arguments, largest_claim=1)
-
-    def cost(self, step: Step) -> Cost:
-        if self.kernel is attention.merge_pages:
-            return Cost()
-        heads = self.heads
-        cached = sum(min(at + count, self.window + count - 1) for _, count, at, _ in step.sequences)
-        pairs = int((step.batch.positions + 1).clip(max=self.window).sum())
-        return Cost(
-            cached * heads.kv_heads * heads.page.bytes // PAGE_SIZE,
-            pairs * heads.kv_heads * heads.group * 2 * heads.size,
-        )

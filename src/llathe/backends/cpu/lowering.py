@@ -1,69 +1,55 @@
-"""Lowers a graph to stages, fusing norms into a matmul's input and residuals into its store."""
+"""Says which kernels run each kind of stage on the CPU, and with what arguments."""
 
-import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 
+from llathe.backends.cpu.calls import Argument, CacheLayer, Call, Encoded, Launcher, Weights
 from llathe.backends.cpu.kernels import attention, packing, rows
 from llathe.backends.cpu.kernels.activations import Activations
 from llathe.backends.cpu.kernels.cache import HeadPage
-from llathe.backends.cpu.launchers import Attend, ByRow, MatmulPlan, Multiply, RotateAndCache
-from llathe.backends.cpu.stages import (
-    UNLIMITED,
-    Argument,
-    Buffer,
-    CacheLayer,
-    Launcher,
-    Rows,
-    Stage,
-    Weights,
-)
+from llathe.backends.cpu.launchers import Attend, ByRow, Matmul, MatmulPlan, RotateAndCache
 from llathe.backends.cpu.weights import Packing
 from llathe.backends.program import Settings
-from llathe.formats.tensor import Floats, Tensor
+from llathe.formats.tensor import Floats
 from llathe.graph import (
     Add,
     Attention,
+    Cache,
     Embed,
     GatedLinear,
     Graph,
     Linear,
-    Node,
+    Multiply,
     Norm,
     SelectRows,
     SoftCap,
 )
 from llathe.jit import Kernel, Tier
+from llathe.plan import AttentionShape, Buffer, Stage, plan
 
 
 class Lowering:
-    """`stages` compute `logits`, with a KV cache whose pages take `page_bytes`."""
+    """`calls` compute `logits`. `page_bytes` has the size of a page in each cache that is used."""
 
     def __init__(self, graph: Graph, settings: Settings, tier: Tier) -> None:
-        self._graph, self._settings, self._tier = graph, settings, tier
+        self._settings, self._tier = settings, tier
+        self.page_bytes: dict[Cache, int] = {}
         self._layers: dict[Attention, CacheLayer] = {}
-        self.page_bytes = 0
-        for layer in graph.attentions:
-            self._layers[layer] = CacheLayer(self.page_bytes)
-            self.page_bytes += layer.kv_heads * HeadPage(settings.kv, layer.head_size).bytes
+        for node in graph.attentions:
+            cache, head = node.state.cache, HeadPage(settings.kv, node.head_size)
+            self._layers[node] = layer = CacheLayer(cache, self.page_bytes.get(cache, 0))
+            self.page_bytes[cache] = layer.offset + node.kv_heads * head.bytes
 
-        self.stages: list[Stage] = []
-        self._buffers: dict[Node, Buffer] = {}
-        self._prepared: dict[tuple[Node, Activations], Buffer] = {}
-        for node in graph.nodes:
-            # What may fuse is left to its users, which lower it by itself only if they must.
-            if not (graph.feeds_only_matmuls(node) or graph.feeds_only_a_sum(node)):
-                self._buffer(node)
-        self.logits = self._buffer(graph.logits)
+        self.calls: list[Call] = []
+        self._encoded: dict[tuple[Buffer, Norm | None, Activations], Buffer] = {}
+        for stage in plan(graph):
+            self._lower(stage)
+        self.logits = stage.out
 
-    def _buffer(self, node: Node) -> Buffer:
-        if node not in self._buffers:
-            self._buffers[node] = self._lower(node)
-        return self._buffers[node]
-
-    def _lower(self, node: Node) -> Buffer:
-        match node:
+    def _lower(self, stage: Stage) -> None:
+        match node := stage.node:
             case Embed():
                 shape = Packing.of_tensor(self._tier, node.table)
                 constants = {"layout": shape.layout, "blocks": shape.blocks, "scale": node.scale}
@@ -71,144 +57,96 @@ class Lowering:
                 launcher = ByRow(
                     variant, "tokens", "tokens" if node.index == "token" else "positions"
                 )
-                return self._emit(
-                    "embed", launcher, _rows_of(node, "tokens"), panels=Weights(node.table)
-                )
+                self._call(stage, launcher, panels=Weights(node.table))
             case Norm():
                 norm, parameters = _normalization(node)
-                arguments: dict[str, Argument] = {
-                    "x": self._buffer(node.x),
-                    "parameters": parameters,
-                }
-                return self._by_row(rows.normalize, node, arguments, norm=norm)
-            case Linear():
-                return self._linear(node)
-            case GatedLinear():
-                return self._gated(node)
+                launcher = self._by_row(stage, rows.normalize, norm=norm)
+                self._call(stage, launcher, parameters=parameters, **stage.inputs)
+            case Linear() | GatedLinear():
+                self._matmul(stage, node)
             case Attention():
-                return self._attention(node)
-            case Add():
-                if fused := self._graph.as_residual(node):
-                    return self._linear(fused[0], residual=self._buffer(fused[1]))
-                terms = {"left": self._buffer(node.left), "right": self._buffer(node.right)}
-                return self._by_row(rows.combine, node, terms, multiply=False)
+                self._attention(stage, node)
+            case Add() | Multiply():
+                launcher = self._by_row(stage, rows.combine, multiply=isinstance(node, Multiply))
+                self._call(stage, launcher, **stage.inputs)
             case SoftCap():
-                return self._by_row(rows.soft_cap, node, {"x": self._buffer(node.x)}, cap=node.cap)
+                self._call(stage, self._by_row(stage, rows.soft_cap, cap=node.cap), **stage.inputs)
             case SelectRows():
-                variant = rows.gather.specialize(self._tier, width=node.width)
-                launcher, out = ByRow(variant, "outputs", "outputs"), _rows_of(node, "outputs")
-                return self._emit("select_rows", launcher, out, x=self._buffer(node.x))
-        raise NotImplementedError(type(node).__name__)
+                launcher = replace(self._by_row(stage, rows.gather), indices="outputs")
+                self._call(stage, launcher, **stage.inputs)
+            case _:
+                raise NotImplementedError(f"the CPU has no kernel for {stage.name}")
 
-    def _emit(self, name: str, launcher: Launcher, out: Buffer, **arguments: Argument) -> Buffer:
-        self.stages.append(Stage(name, launcher, {**arguments, "out": out}))
-        return out
-
-    def _by_row(
-        self, kernel: Kernel, node: Node, arguments: Mapping[str, Argument], **constants: Hashable
-    ) -> Buffer:
-        domain = next(value.rows for value in arguments.values() if isinstance(value, Buffer))
-        launcher = ByRow(kernel.specialize(self._tier, width=node.width, **constants), domain)
-        return self._emit(kernel.function.__name__, launcher, _rows_of(node, domain), **arguments)
-
-    def _linear(self, node: Linear, residual: Buffer | None = None) -> Buffer:
-        shape = Packing.of_tensor(self._tier, node.weight)
-        streams = (Weights(node.weight), Weights(node.weight, shape.bytes // 2))
-        bias = 0 if node.bias is None else _padded(node.bias, rows.stride_of(node.width))
-        return self._multiply(node, shape, streams, shape.panels // 2, bias, residual or 0)
-
-    def _gated(self, node: GatedLinear) -> Buffer:
-        if node.gate.type != node.up.type:
-            gate = self._linear(Linear(node.x, node.gate, activation=node.activation))
-            factors = {"left": gate, "right": self._linear(Linear(node.x, node.up))}
-            return self._by_row(rows.combine, node, factors, multiply=True)
-        shape = Packing.of_tensor(self._tier, node.gate)
-        return self._multiply(node, shape, (Weights(node.gate), Weights(node.up)), shape.panels)
-
-    def _multiply(
-        self,
-        node: Linear | GatedLinear,
-        shape: Packing,
-        streams: tuple[Weights, Weights],
-        pairs: int,
-        bias: Argument = 0,
-        residual: Argument = 0,
-    ) -> Buffer:
-        plan = MatmulPlan.of(self._tier, shape, self._settings.compute)
-        x, gated = self._prepare(node.x, plan), isinstance(node, GatedLinear)
-        return self._emit(
-            _role(streams[0].tensor) + ("_up" if gated else ""),
-            Multiply(plan, x.rows, pairs, node.activation, gated),
-            _rows_of(node, x.rows),
-            activations=x,
-            first=streams[0],
-            second=streams[1],
-            pairs=pairs,
-            slices=plan.slices,
-            bias=bias,
-            residual=residual,
-            stride=rows.stride_of(node.width),
+    def _call(self, stage: Stage, launcher: Launcher, **arguments: Argument) -> None:
+        """Add the call that writes a stage's result."""
+        self.calls.append(
+            Call(stage.name, launcher, {**arguments, "out": stage.out}, stage.node.cost)
         )
 
-    def _prepare(self, node: Node, plan: MatmulPlan) -> Buffer:
-        """`node` as a matmul's input, made once for all the matmuls that take it in this form."""
-        activations = plan.arithmetic.activations
-        if (node, activations) not in self._prepared:
-            source, norm, parameters = node, None, None
-            if isinstance(node, Norm) and self._graph.feeds_only_matmuls(node):
-                source, (norm, parameters) = node.x, _normalization(node)
-            x = self._buffer(source)
-            self._prepared[node, activations] = self._emit(
-                "norm_prepare" if norm else "prepare",
-                ByRow(plan.preparer(node.width, norm), x.rows),
-                Buffer(plan.token_bytes, x.rows),
-                x=x,
-                parameters=0 if parameters is None else parameters,
-            )
-        return self._prepared[node, activations]
+    def _by_row(self, stage: Stage, kernel: Kernel, **constants: Hashable) -> ByRow:
+        variant = kernel.specialize(self._tier, width=stage.out.width, **constants)
+        return ByRow(variant, stage.out.rows)
 
-    def _attention(self, node: Attention) -> Buffer:
-        page = HeadPage(self._settings.kv, node.head_size)
-        heads = attention.Heads(node.kv_heads, node.heads // node.kv_heads, page, node.soft_cap)
+    def _matmul(self, stage: Stage, node: Linear | GatedLinear) -> None:
+        """The kernel streams two runs of panels: a gate and what it gates, or a matrix's halves."""
+        shape, stride = Packing.of_tensor(self._tier, node.matrices[0]), rows.stride_of(node.width)
+        bias: Argument = 0
+        if isinstance(node, GatedLinear):
+            second, pairs = Weights(node.up), shape.panels
+        else:
+            second, pairs = Weights(node.weight, shape.bytes // 2), shape.panels // 2
+            if node.bias is not None:
+                bias = np.pad(node.bias.astype(np.float32), (0, stride - node.width))
+        blocking = MatmulPlan.of(self._tier, shape, self._settings.compute)
+        self._call(
+            stage,
+            Matmul(blocking, stage.out.rows, pairs, node.activation, isinstance(node, GatedLinear)),
+            activations=self._encode(stage.inputs["x"], stage.norm, blocking),
+            first=Weights(node.matrices[0]),
+            second=second,
+            pairs=pairs,
+            slices=blocking.slices,
+            bias=bias,
+            residual=stage.inputs.get("residual", 0),
+            stride=stride,
+        )
+
+    def _encode(self, x: Buffer, norm: Norm | None, blocking: MatmulPlan) -> Buffer:
+        """`x` as a matmul's input, made once for all the matmuls that take it in this form."""
+        key = (x, norm, blocking.arithmetic.activations)
+        if key not in self._encoded:
+            self._encoded[key] = out = Encoded(x.rows, blocking.token_bytes)
+            normalization, parameters = _normalization(norm) if norm else (None, 0)
+            launcher = ByRow(blocking.preparer(x.width, normalization), x.rows)
+            arguments: dict[str, Argument] = {"x": x, "parameters": parameters, "out": out}
+            self.calls.append(Call("norm_prepare" if norm else "prepare", launcher, arguments))
+        return self._encoded[key]
+
+    def _attention(self, stage: Stage, node: Attention) -> None:
+        shape, page = AttentionShape.of(node), HeadPage(self._settings.kv, node.head_size)
+        heads = attention.Heads(shape.kv_heads, shape.group, page, node.soft_cap)
         rotation = attention.Rotation(0, False)
         if node.rotary:
             rotation = attention.Rotation(len(node.rotary.frequencies), node.rotary.interleaved)
-        cache: dict[str, Argument] = {"cache": self._layers[node], "page_bytes": self.page_bytes}
+        layer: dict[str, Argument] = {"cache": self._layers[node]}
+        layer["page_bytes"] = self.page_bytes[shape.cache]
         variant = attention.rotate_and_cache.specialize(
             self._tier, heads=heads, rotation=rotation, scale=node.scale
         )
-        queries = self._emit(
-            "rope_cache",
-            RotateAndCache(variant, node.kv_heads),
-            _rows_of(node, "tokens"),
-            table=node.rotary or 0,
-            **{name: self._buffer(source) for name, source in node.inputs.items()},
-            **cache,
+        queries = Buffer("tokens", node.width)
+        arguments = {"table": node.rotary or 0, **stage.inputs, **layer, "out": queries}
+        self.calls.append(
+            Call("rope_cache", RotateAndCache(variant, shape.kv_heads, shape.cache), arguments)
         )
-        window, out = min(node.window or UNLIMITED, UNLIMITED), _rows_of(node, "tokens")
         attend, merge = (
-            Attend(kernel.specialize(self._tier, heads=heads), heads, window)
+            Attend(kernel.specialize(self._tier, heads=heads), heads, shape)
             for kernel in (attention.attend, attention.merge_pages)
         )
-        self._emit("attention", attend, out, queries=queries, window=window, **cache)
-        return self._emit("attention_merge", merge, out)
-
-
-def _rows_of(node: Node, domain: Rows) -> Buffer:
-    return Buffer(4 * rows.stride_of(node.width), domain)
+        self._call(stage, attend, queries=queries, window=shape.window, **layer)
+        self.calls.append(Call("attention_merge", merge, {"out": stage.out}))
 
 
 def _normalization(node: Norm) -> tuple[rows.Normalization, Floats]:
     parameters = [node.weight] if node.bias is None else [node.weight, node.bias]
     norm = rows.Normalization(len(node.weight), node.epsilon, node.centered, node.bias is not None)
     return norm, np.array(parameters, np.float32)
-
-
-def _padded(values: Floats, size: int) -> Floats:
-    return np.pad(values.astype(np.float32), (0, size - len(values)))
-
-
-def _role(tensor: Tensor) -> str:
-    """A name that the same matrix of every layer shares: `attn_q` for `blk.3.attn_q.weight`."""
-    name = re.sub(r"^blk\.\d+\.|\.weight", "", tensor.name)
-    return "output" if name == "token_embd" else name

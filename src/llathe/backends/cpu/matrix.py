@@ -9,21 +9,22 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from llathe.backends.cpu import CpuBackend
+from llathe.backends.cpu.calls import Launch
 from llathe.backends.cpu.kernels import matmul, rows
 from llathe.backends.cpu.kernels.activations import SLACK_BYTES
 from llathe.backends.cpu.kernels.layouts import Layout
 from llathe.backends.cpu.kernels.worker import Column
-from llathe.backends.cpu.launchers import MatmulPlan, Multiply
+from llathe.backends.cpu.launchers import Matmul, MatmulPlan
 from llathe.backends.cpu.memory import reserve
 from llathe.backends.cpu.pool import Pool
-from llathe.backends.cpu.stages import Launch
-from llathe.backends.cpu.table import columns_of, row_of
+from llathe.backends.cpu.table import columns_of, row_of, table_width
 from llathe.backends.cpu.weights import Packing
 from llathe.formats.tensor import Bytes, Floats
 from llathe.graph.batch import Integers
 from llathe.jit import Tier, address_of
 
 _PREPARE, _MULTIPLY = columns_of(rows.prepare), columns_of(matmul.matmul)
+_WIDTH = table_width([rows.prepare, matmul.matmul])
 
 
 class _SharedPool:
@@ -58,7 +59,7 @@ class Matrix:
         self._weights = reserve(packing.bytes, "the weights")
         packing.fill(tier, self._weights, 0, data)
         plan, pairs = MatmulPlan.of(tier, packing, compute), packing.panels // 2
-        prepare, multiply = plan.preparer(columns), Multiply(plan, "tokens", pairs)
+        prepare, multiply = plan.preparer(columns), Matmul(plan, "tokens", pairs)
         first = address_of(self._weights)
         fixed = {"first": first, "second": first + packing.bytes // 2, "pairs": pairs}
         fixed |= {"slices": plan.slices, "stride": rows.stride_of(len(data))}
@@ -67,7 +68,9 @@ class Matrix:
         def table(count: int) -> Integers:
             launch = multiply.for_rows(count)
             launch = launch._replace(arguments={**launch.arguments, **fixed})
-            table = np.array([row_of(Launch(prepare, count, {"rows": count})), row_of(launch)])
+            table = np.array(
+                [row_of(x, _WIDTH) for x in (Launch(prepare, count, {"rows": count}), launch)]
+            )
             table[:, Column.ENDS_PHASE] = 1
             return table
 

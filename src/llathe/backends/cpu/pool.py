@@ -80,17 +80,18 @@ class Pool:
         self._control[Slot.ABORT] = 1
 
     def run(self, table: Integers, *, timed: bool = False) -> None:
-        """Run the stages of `table` [stages, COLUMNS]."""
+        """Run the calls of `table` [calls, columns]."""
         control = self._control
-        control[Slot.TABLE], control[Slot.STAGES] = address_of(table), len(table)
-        control[Slot.STAGE_LIMIT] = control[Slot.FINISHED] = 0
+        control[Slot.TABLE] = address_of(table)
+        control[Slot.ROWS], control[Slot.TABLE_WIDTH] = table.shape
+        control[Slot.ROW_LIMIT] = control[Slot.FINISHED] = 0
         control[Slot.TIMED] = timed
         self._serve()
         if control[Slot.ABORT]:
             raise InterruptedStepError
 
     def time(self, table: Integers) -> tuple[list[float], list[float]]:
-        """Run each stage as a phase of its own, and return the seconds at its start and its end."""
+        """Run each call as a phase of its own, and return the seconds at its start and its end."""
         table[:, Column.ENDS_PHASE] = 1
         start = time.perf_counter()
         self.run(table, timed=True)

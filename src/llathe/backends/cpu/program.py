@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from llathe.backends.cpu.calls import Argument, CacheLayer, Weights, row_bytes
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
 from llathe.backends.cpu.kernels.worker import Column
 from llathe.backends.cpu.lowering import Lowering
 from llathe.backends.cpu.memory import Recycler, reserve, round_up
 from llathe.backends.cpu.numa import spread
 from llathe.backends.cpu.pool import Pool
-from llathe.backends.cpu.stages import Argument, CacheLayer, Weights
 from llathe.backends.cpu.step import PARTIAL_BYTES, Step
 from llathe.backends.cpu.table import Table
 from llathe.backends.cpu.weights import Packing, pack_tensors
-from llathe.backends.program import Program, Settings, Timing
+from llathe.backends.program import KV_BYTES_PER_VALUE, Program, Settings, Timing
 from llathe.errors import RequestError
 from llathe.formats.tensor import Bytes, Floats, Tensor
-from llathe.graph import Batch, Graph, Rotary
+from llathe.graph import Batch, Cache, Graph, Rotary
 from llathe.jit import CACHE_LINE, Tier, address_of
 
 
@@ -47,13 +47,15 @@ class CpuProgram(Program):
             logits = state.results.take(len(batch.outputs), state.logits_stride)
             table = state.table.for_step(step, address_of(logits))
             starts, ends = self._pool.time(table)
-            return [
-                Timing(name, start, end - start, *launcher.cost(step))
-                for (name, launcher), row, start, end in zip(
-                    state.stages, table, starts, ends, strict=True
-                )
-                if row[Column.ITEMS]
-            ]
+            timings, value_bytes = [], KV_BYTES_PER_VALUE[self.settings.kv]
+            for (name, rows, cost, operands), row, start, end in zip(
+                state.calls, table, starts, ends, strict=True
+            ):
+                if row[Column.ITEMS]:
+                    size = cost.bytes(batch.spans, value_bytes)
+                    products = cost.multiply_adds(batch.rows[rows], batch.spans)
+                    timings.append(Timing(name, start, end - start, size, products, operands))
+            return timings
 
     @contextmanager
     def _stepping(self, batch: Batch) -> Iterator[tuple["_State", Step]]:
@@ -64,11 +66,12 @@ class CpuProgram(Program):
             self._pool.allow()
             if (state := self._state) is None:
                 raise RequestError("the model is closed")
-            for source, target in batch.copies.tolist():
-                state.pages[target] = state.pages[source]
+            for cache, pages in state.pages.items():
+                for source, target in batch.copies_in(cache).tolist():
+                    pages[target] = pages[source]
             step = Step(batch, self._threads, state.partials_address)
             for angles in state.angles.values():
-                angles.extend(max(position + count for _, count, position, _ in step.sequences))
+                angles.extend(max(span.position + span.length for span in batch.spans))
             yield state, step
 
     def interrupt(self) -> None:
@@ -100,19 +103,23 @@ class _State:
     """All the memory that the launch table points into. It holds no tensor, and so no open file."""
 
     def __init__(self, lowering: Lowering, settings: Settings, tier: Tier, threads: int) -> None:
-        arguments = [value for stage in lowering.stages for value in stage.arguments.values()]
+        arguments = [value for call in lowering.calls for value in call.arguments.values()]
         matrices = _allocate(
             tier, [value.tensor for value in arguments if isinstance(value, Weights)]
         )
-        cache = reserve(settings.pages * lowering.page_bytes, "the KV cache")
-        spread(cache)
+        self.pages: dict[Cache, Bytes] = {}
+        for cache, size in lowering.page_bytes.items():
+            spread(memory := reserve(settings.pages * size, "the KV cache"))
+            self.pages[cache] = memory.reshape(settings.pages, size)
         partials = reserve(PARTIAL_BYTES, "attention", huge=False)
         rotaries = {value for value in arguments if isinstance(value, Rotary)}
-        self.pages = cache.reshape(settings.pages, lowering.page_bytes)
         self.angles = {rotary: _Angles(rotary, settings.context) for rotary in rotaries}
         self.partials_address = address_of(partials)
-        self.stages = [(stage.name, stage.launcher) for stage in lowering.stages]
-        self.logits_stride, self.results = lowering.logits.row_bytes // 4, Recycler()
+        self.calls = [
+            (call.name, call.buffers[-1].rows, call.cost, call.launcher.operands)
+            for call in lowering.calls
+        ]
+        self.logits_stride, self.results = row_bytes(lowering.logits) // 4, Recycler()
         self._arrays: list[Any] = [partials]
 
         def locate(value: Argument) -> int:
@@ -123,13 +130,13 @@ class _State:
                 case Weights():
                     array = matrices[value.tensor][value.offset :]
                 case CacheLayer():
-                    array = cache[value.offset :]
+                    array = self.pages[value.cache][0, value.offset :]
                 case Rotary():
                     array = self.angles[value].values
             self._arrays.append(array)
             return address_of(array)
 
-        self.table = Table(lowering.stages, lowering.logits, settings.max_tokens, locate)
+        self.table = Table(lowering.calls, lowering.logits, settings.max_tokens, locate)
         pack_tensors(tier, threads, matrices.items())
 
 

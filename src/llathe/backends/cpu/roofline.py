@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llathe.backends.cgroups import memory_limit
+from llathe.backends.cpu.calls import Launch
 from llathe.backends.cpu.kernels import roofline as kernels
 from llathe.backends.cpu.kernels.worker import Column
 from llathe.backends.cpu.memory import reserve
 from llathe.backends.cpu.pool import Pool
-from llathe.backends.cpu.stages import Launch
-from llathe.backends.cpu.table import row_of
+from llathe.backends.cpu.table import row_of, table_width
 from llathe.backends.program import Limits
 from llathe.jit import TILE_HEIGHT, Tier, Variant, add_byte_tiles, address_of
 
@@ -79,7 +79,7 @@ def _tile_rate(pool: Pool, tier: Tier, threads: int, operands: str) -> float:
 def _best_time(pool: Pool, variant: Variant, items: int, *arguments: int | NDArray[Any]) -> float:
     values = (value if isinstance(value, int) else address_of(value) for value in arguments)
     launch = Launch(variant, items, dict(zip(variant.kernel.parameters, values, strict=True)))
-    table = np.array([row_of(launch)], np.int64)
+    table = np.array([row_of(launch, table_width([variant.kernel]))], np.int64)
     table[:, Column.ENDS_PHASE] = 1
     runs: list[float] = []
     while sum(runs) < SECONDS:

@@ -1,56 +1,57 @@
-"""The launch table: stages grouped into phases between barriers, with their buffers allocated."""
+"""The launch table: calls grouped into phases between barriers, with their buffers allocated."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 import numpy as np
 
+from llathe.backends.cpu.calls import Argument, Call, Launch, row_bytes
 from llathe.backends.cpu.kernels.activations import SLACK_BYTES
-from llathe.backends.cpu.kernels.worker import COLUMNS, Column
+from llathe.backends.cpu.kernels.worker import Column
 from llathe.backends.cpu.memory import reserve, round_up
-from llathe.backends.cpu.stages import Argument, Buffer, Launch, Stage
 from llathe.backends.cpu.step import Step
 from llathe.graph.batch import Integers
 from llathe.jit import CACHE_LINE, Kernel, address_of
+from llathe.plan import Buffer, share_buffers
 
 KEPT_SIZES = 256
 """Batch sizes whose launches are remembered: Python between steps leaves every core idle."""
 
 
 class Table:
-    """Builds each step's launch table, with a row of int64 for each stage.
+    """Builds each step's launch table, with a row of int64 for each call.
 
     `locate` gives the address of any argument but a buffer. `result` is placed at each step.
     """
 
     def __init__(
         self,
-        stages: Sequence[Stage],
+        calls: Sequence[Call],
         result: Buffer,
         max_rows: int,
         locate: Callable[[Argument], int],
     ) -> None:
-        phases = _phases(stages)
+        phases = _phases(calls)
         offsets, size = _place_buffers(phases, result, max_rows)
         self._memory = reserve(size + SLACK_BYTES, "activations")
         base = address_of(self._memory)
         numbers = {
-            launcher: n for n, launcher in enumerate(dict.fromkeys(s.launcher for s in stages))
+            launcher: n for n, launcher in enumerate(dict.fromkeys(s.launcher for s in calls))
         }
         self._launchers = list(numbers)
         self._reading_batch = [
             (n, launcher) for launcher, n in numbers.items() if launcher.reads_batch
         ]
         self._launches: dict[tuple[int, ...], Integers] = {}
-        self._launcher_of_stage = np.array([numbers[stage.launcher] for stage in stages])
+        self._launcher_of_call = np.array([numbers[call.launcher] for call in calls])
 
-        self._fixed = np.zeros((len(stages), COLUMNS), np.int64)
+        self._width = table_width(launcher.kernel for launcher in self._launchers)
+        self._fixed = np.zeros((len(calls), self._width), np.int64)
         self._fixed[np.cumsum([len(phase) for phase in phases]) - 1, Column.ENDS_PHASE] = 1
         self._result_cells = []
-        for row, stage in enumerate(stages):
-            columns = columns_of(stage.launcher.kernel)
-            for name, value in stage.arguments.items():
+        for row, call in enumerate(calls):
+            columns = columns_of(call.launcher.kernel)
+            for name, value in call.arguments.items():
                 if value is result:
                     self._result_cells.append((row, columns[name]))
                 elif isinstance(value, Buffer):
@@ -59,16 +60,17 @@ class Table:
                     self._fixed[row, columns[name]] = locate(value)
 
     def for_step(self, step: Step, result: int) -> Integers:
-        """The table [stages, COLUMNS]. Kernels that no earlier step needed are compiled here."""
-        size = tuple(step.rows.values())
+        """The table [calls, columns]. Kernels that no earlier step needed are compiled here."""
+        size = tuple(step.batch.rows.values())
         if size in self._launches:
             for number, launcher in self._reading_batch:
-                self._launches[size][number] = row_of(launcher.launch(step))
+                self._launches[size][number] = row_of(launcher.launch(step), self._width)
         else:
             if len(self._launches) >= KEPT_SIZES:
                 self._launches.clear()
-            self._launches[size] = np.array([row_of(each.launch(step)) for each in self._launchers])
-        table: Integers = self._launches[size][self._launcher_of_stage] + self._fixed
+            launches = (launcher.launch(step) for launcher in self._launchers)
+            self._launches[size] = np.array([row_of(each, self._width) for each in launches])
+        table: Integers = self._launches[size][self._launcher_of_call] + self._fixed
         for cell in self._result_cells:
             table[cell] = result
         return table
@@ -76,12 +78,20 @@ class Table:
 
 @cache
 def columns_of(kernel: Kernel) -> dict[str, int]:
-    return {name: column for column, name in enumerate(kernel.parameters, Column.ARGUMENTS)}
+    """Where each of a call's arguments goes."""
+    own = {name: column for column, name in enumerate(kernel.parameters, Column.ARGUMENTS)}
+    return {"item_count": Column.ITEM_COUNT, **own}
 
 
-def row_of(launch: Launch) -> list[int]:
+def table_width(kernels: Iterable[Kernel]) -> int:
+    """Enough columns for any of the kernels, in whole cache lines."""
+    columns = Column.ARGUMENTS + max(len(kernel.parameters) for kernel in kernels)
+    return round_up(columns, CACHE_LINE // 8)
+
+
+def row_of(launch: Launch, width: int) -> list[int]:
     """A launch as a row of the table, without the arguments that its kernel does not take."""
-    row = [0] * COLUMNS
+    row = [0] * width
     if launch.items:
         row[: Column.ENDS_PHASE] = launch.variant.address, launch.items, launch.largest_claim
         columns = columns_of(launch.variant.kernel)
@@ -90,36 +100,26 @@ def row_of(launch: Launch) -> list[int]:
     return row
 
 
-def _phases(stages: Sequence[Stage]) -> list[list[Stage]]:
-    """Runs of stages that use nothing that another of the run writes, such as Q, K and V."""
-    phases: list[list[Stage]] = []
-    for stage in stages:
+def _phases(calls: Sequence[Call]) -> list[list[Call]]:
+    """Runs of calls that use nothing that another of the run writes, such as Q, K and V."""
+    phases: list[list[Call]] = []
+    for call in calls:
         written = [earlier.arguments["out"] for earlier in phases[-1]] if phases else []
-        if not phases or any(buffer in written for buffer in stage.buffers):
+        if not phases or any(buffer in written for buffer in call.buffers):
             phases.append([])
-        phases[-1].append(stage)
+        phases[-1].append(call)
     return phases
 
 
 def _place_buffers(
-    phases: list[list[Stage]], result: Buffer, max_rows: int
+    phases: list[list[Call]], result: Buffer, max_rows: int
 ) -> tuple[dict[Buffer, int], int]:
-    """Offsets, and the total size. A buffer takes over a dead one of its size, still in cache."""
-    used = [
-        dict.fromkeys(b for stage in phase for b in stage.buffers if b is not result)
-        for phase in phases
-    ]
-    last_use = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
+    """Each buffer's offset, and the total size."""
+    uses = [[x for call in phase for x in call.buffers if x is not result] for phase in phases]
     offsets: dict[Buffer, int] = {}
-    free: dict[int, list[int]] = defaultdict(list)
     size = 0
-    for index, buffers in enumerate(used):
-        for buffer in (buffer for buffer in buffers if buffer not in offsets):
-            if not free[buffer.row_bytes]:
-                free[buffer.row_bytes].append(size)
-                size += round_up(buffer.row_bytes * max_rows, CACHE_LINE)
-            offsets[buffer] = free[buffer.row_bytes].pop()
-        for buffer in buffers:
-            if last_use[buffer] == index:
-                free[buffer.row_bytes].append(offsets[buffer])
+    for buffer, owner in share_buffers(uses, row_bytes).items():
+        offsets[buffer] = offsets.get(owner, size)
+        if owner is buffer:
+            size += round_up(row_bytes(buffer) * max_rows, CACHE_LINE)
     return offsets, size

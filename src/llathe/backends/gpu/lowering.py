@@ -1,221 +1,201 @@
-"""From a graph to stages, with its weights uploaded on the way.
+"""Says which shaders run each kind of stage on a GPU, and uploads the weights on the way."""
 
-Queries, keys and values come from one matrix, and so do a gate and what it gates. Biases,
-activations and residuals fuse into a matmul's store, and an RMS norm fuses into its load.
-"""
-
-from collections import defaultdict
-from itertools import accumulate
+from collections.abc import Hashable, Sequence
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
 import wgpu
 
 from llathe.backends.gpu.device import Device
-from llathe.backends.gpu.memory import Activations, Buffer, CacheLayer, Columns, head_page_bytes
+from llathe.backends.gpu.launchers import Attend, ByRow, CopyPages, Launcher, Matmul
+from llathe.backends.gpu.memory import (
+    Columns,
+    GrowingBuffer,
+    LayerCache,
+    head_page_bytes,
+    stride_of,
+)
 from llathe.backends.gpu.shader import (
     ACTIVATIONS,
     PAGE_SIZE,
     PANEL,
+    ROW_SECTIONS,
     ROW_THREADS,
     Section,
     Shader,
     ceil_div,
 )
-from llathe.backends.gpu.stages import Attend, ByRow, CopyPages, Multiply, Stage
-from llathe.backends.gpu.step import Heads
+from llathe.backends.gpu.step import ChunkedShape
 from llathe.backends.gpu.weights import Matrix, MatrixPart
 from llathe.backends.program import Settings
 from llathe.errors import ModelError
 from llathe.formats.tensor import Floats
 from llathe.graph import (
-    Activation,
     Add,
     Attention,
     Embed,
     GatedLinear,
     Graph,
     Linear,
-    Node,
+    Multiply,
     Norm,
     SelectRows,
     SoftCap,
 )
-
-UNLIMITED = 2**31
+from llathe.plan import Buffer, Stage, plan, share_buffers
 
 
 class Lowering:
-    """`stages` compute `logits`. `activations` has one of those that share each buffer."""
+    """`launchers` compute `logits`. `memory` has the device's buffer for each of theirs."""
 
     def __init__(self, graph: Graph, settings: Settings, device: Device) -> None:
-        self._graph, self._kv, self._device = graph, settings.kv, device
-        self._int8 = settings.compute == "int8"
+        self._settings, self._device = settings, device
         self.rotaries = list(dict.fromkeys(n.rotary for n in graph.attentions if n.rotary))
-        self.kinds = list(dict.fromkeys(map(_heads_of, graph.attentions)))
-        self.layers: list[CacheLayer] = []
-        self.turned, self.partials = Buffer(device, "queries"), Buffer(device, "attention")
-        self.prepared = Buffer(device, "a matmul's input")
-        self._nothing = Columns(Activations(Section.TOKENS, 0, Buffer(device, "nothing")))
+        self.shapes = list(dict.fromkeys(map(ChunkedShape.of, graph.attentions)))
+        self.layers: list[LayerCache] = []
+        self.turned = GrowingBuffer(device, "queries")
+        self.partials = GrowingBuffer(device, "attention")
+        self.prepared = GrowingBuffer(device, "a matmul's input")
+        self._nothing = Columns(Buffer("tokens", 0))
 
-        self.stages: list[Stage] = []
-        self._results: dict[Node, Columns] = {}
+        self.launchers: list[Launcher] = []
+        self._columns: dict[Buffer, Columns] = {}
         self._matrices: dict[Matrix, list[MatrixPart]] = {}
-        self._fused_norms: dict[Node, dict[str, Any]] = {}
-        for node in graph.nodes:
-            # Such a matmul is left to the sum, which lowers it by itself only if it must.
-            if not graph.feeds_only_a_sum(node):
-                self._result(node)
-        self.logits = self._result(graph.logits).of
-        self.stages[:0] = [CopyPages("copy_pages", Section.TOKENS, {}, x) for x in self.layers]
-        self.activations = self._share_buffers()
-        del self._graph, self._results, self._matrices, self._fused_norms  # They hold files open.
+        self._normalized: dict[Norm, Columns] = {}
+        stages = plan(graph)
+        for _, stack in groupby(stages, _stacking):
+            self._lower(list(stack))
+        self.logits = self._locate(stages[-1].out).of
+        self.launchers[:0] = [CopyPages("copy_pages", "tokens", {}, x) for x in self.layers]
 
-    def _result(self, node: Node) -> Columns:
-        if node not in self._results:
-            self._results[node] = self._lower(node)
-        return self._results[node]
+        uses = [
+            [x.of for x in launcher.arguments.values() if isinstance(x, Columns)]
+            for launcher in self.launchers
+        ]
+        # Only buffers of one shape take turns, which keeps the padding of their rows zero.
+        owners = share_buffers(uses, lambda buffer: (buffer.rows, buffer.width))
+        self.activations = {x: GrowingBuffer(device, "activations") for x in {*owners.values()}}
+        self.memory = {buffer: self.activations[owner] for buffer, owner in owners.items()}
+        del self._matrices, self._normalized  # They hold files open.
 
-    def _lower(self, node: Node) -> Columns:
-        match node:
+    def _locate(self, buffer: Buffer) -> Columns:
+        return self._columns.get(buffer) or Columns(buffer)
+
+    def _lower(self, stack: list[Stage]) -> None:
+        """One stage, or several matmuls that run as one."""
+        stage = stack[0]
+        inputs = {name: self._locate(buffer) for name, buffer in stage.inputs.items()}
+        match node := stage.node:
             case Embed():
-                return self._embed(node)
+                self._embed(node, stage.out)
             case Norm():
-                return self._norm(node)
-            case Linear():
-                return self._stacked(node)
-            case GatedLinear():
-                return self._gated(node)
+                self._norm(node, inputs["x"], stage.out)
+            case Linear() | GatedLinear():
+                self._matmul(stack, node, **inputs)
             case Attention():
-                return self._attention(node)
-            case Add():
-                if fused := self._graph.as_residual(node):
-                    return self._linear(fused[0], residual=self._result(fused[1]))
-                left, right = self._result(node.left), self._result(node.right)
-                return self._by_float("add", node, left, other=right)
+                self._attention(node, inputs, stage.out)
+            case Add() | Multiply():
+                self._by_float(stage, x=inputs["left"], other=inputs["right"])
             case SoftCap():
-                return self._by_float("soft_cap", node, self._result(node.x), cap=node.cap)
+                self._by_float(stage, cap=node.cap, **inputs)
             case SelectRows():
-                return self._by_float("select_rows", node, self._result(node.x))
-        raise NotImplementedError(type(node).__name__)
+                self._by_float(stage, **inputs)
+            case _:
+                raise NotImplementedError(f"the GPU has no shader for {stage.name}")
 
-    def _by_float(self, operator: str, node: Node, x: Columns, **arguments: Any) -> Columns:
-        rows = Section.OUTPUTS if isinstance(node, SelectRows) else x.of.rows
-        out, shader = Columns(Activations(rows, node.width)), Shader.of("rows", operator=operator)
-        arguments |= {"x": x, "out": out, "width": node.width}
-        workgroups = ceil_div(node.width, ROW_THREADS)
-        self.stages.append(ByRow(operator, rows, arguments, shader, workgroups))
-        return out
+    def _by_float(self, stage: Stage, **arguments: Any) -> None:
+        out, shader = stage.out, Shader.of("rows", operator=stage.name)
+        arguments |= {"out": Columns(out), "width": out.width}
+        workgroups = ceil_div(out.width, ROW_THREADS)
+        self.launchers.append(ByRow(stage.name, out.rows, arguments, shader, workgroups))
 
-    def _embed(self, node: Embed) -> Columns:
-        out = Columns(Activations(Section.TOKENS, node.width))
+    def _embed(self, node: Embed, out: Buffer) -> None:
         indices = Section.TOKENS if node.index == "token" else Section.POSITIONS
         shader = Shader.of("embed", type=node.table.type)
+        arguments = {"out": Columns(out), "indices": indices, "scale": node.scale}
         for part in self._parts(Matrix((node.table,))):
-            arguments = part._asdict() | {"out": out, "indices": indices, "scale": node.scale}
             workgroups = ceil_div(8 * part.runs, ROW_THREADS)
-            self.stages.append(ByRow("embed", Section.TOKENS, arguments, shader, workgroups))
-        return out
+            launcher = ByRow("embed", out.rows, part._asdict() | arguments, shader, workgroups)
+            self.launchers.append(launcher)
 
-    def _norm(self, node: Norm) -> Columns:
-        x, size = self._result(node.x), len(node.weight)
-        if self._graph.feeds_only_matmuls(node) and not node.centered and node.bias is None:
-            gain = self._upload(_padded(node.weight))
-            self._fused_norms[node] = {
-                "gain": gain,
-                "inverse_width": 1 / size,
-                "epsilon": node.epsilon,
-            }
-            return x
+    def _norm(self, node: Norm, x: Columns, out: Buffer) -> Columns:
+        size = len(node.weight)
         pair = (node.weight, np.zeros(size) if node.bias is None else node.bias)
         gain = self._upload(np.stack([_padded(each).reshape(-1, 4) for each in pair], 1))
-        out = Columns(Activations(x.of.rows, node.width))
-        arguments = {"x": x, "out": out, "gain": gain, "norm_size": size, "epsilon": node.epsilon}
+        arguments = {"x": x, "out": Columns(out), "gain": gain}
         shader = Shader.of("norm", centered=node.centered, biased=node.bias is not None)
-        self.stages.append(ByRow("norm", x.of.rows, arguments, shader, node.width // size))
-        return out
+        sizes = {"norm_size": size, "epsilon": node.epsilon}
+        self.launchers.append(ByRow("norm", out.rows, arguments | sizes, shader, out.width // size))
+        return Columns(out)
 
-    def _stacked(self, node: Linear) -> Columns:
-        """Together with the other plain matrices of its type that take the same input."""
-        stack = [
-            user
-            for user in self._graph.users[node.x]
-            if isinstance(user, Linear)
-            and user.weight.type == node.weight.type
-            and not (user.activation or user.width % PANEL or self._graph.feeds_only_a_sum(user))
-        ]
-        if node not in stack:
-            return self._linear(node)
-        biases = [np.zeros(n.width, np.float32) if n.bias is None else n.bias for n in stack]
-        bias = None if all(n.bias is None for n in stack) else np.concatenate(biases)
-        out = self._multiply(node.x, Matrix(tuple(n.weight for n in stack)), bias=bias)
-        starts = accumulate((n.width for n in stack), initial=0)
-        self._results |= {n: Columns(out.of, s) for n, s in zip(stack, starts, strict=False)}
-        return self._results[node]
+    def _matmul_input(self, x: Columns, norm: Norm | None) -> dict[str, Any]:
+        """A matmul can apply an RMS norm itself. A layer norm runs first, once for all of them."""
+        if norm and not norm.centered and norm.bias is None:
+            gain = self._upload(_padded(norm.weight))
+            return {"x": x, "gain": gain, "inverse_width": 1 / norm.width, "epsilon": norm.epsilon}
+        if norm and norm not in self._normalized:
+            self._normalized[norm] = self._norm(norm, x, Buffer(x.of.rows, norm.width))
+        return {"x": self._normalized[norm] if norm else x, "inverse_width": 0, "epsilon": 0}
 
-    def _linear(self, node: Linear, residual: Columns | None = None) -> Columns:
-        return self._multiply(node.x, Matrix((node.weight,)), node.activation, node.bias, residual)
-
-    def _gated(self, node: GatedLinear) -> Columns:
-        if node.gate.type == node.up.type:
-            return self._multiply(node.x, Matrix((node.gate, node.up), gated=True), node.activation)
-        gate = self._multiply(node.x, Matrix((node.gate,)), node.activation)
-        up = self._multiply(node.x, Matrix((node.up,)))
-        return self._by_float("multiply", node, gate, other=up)
-
-    def _multiply(
+    def _matmul(
         self,
-        source: Node,
-        matrix: Matrix,
-        activation: Activation | None = None,
-        bias: Floats | None = None,
+        stack: Sequence[Stage],
+        node: Linear | GatedLinear,
+        x: Columns,
         residual: Columns | None = None,
-    ) -> Columns:
-        x, width = self._result(source), matrix.rows // (2 if matrix.gated else 1)
-        out = Columns(Activations(x.of.rows, width))
-        arguments = self._fused_norms.get(source, {"inverse_width": 0, "epsilon": 0}) | {
+    ) -> None:
+        """`node` is the first of the stack, whose results become columns of one buffer."""
+        linears = [stage.node for stage in stack if isinstance(stage.node, Linear)]
+        matrix = Matrix(tuple(n.weight for n in linears) or node.matrices, gated=not linears)
+        *starts, width = accumulate((stage.out.width for stage in stack), initial=0)
+        out = Buffer(x.of.rows, width)
+        self._columns |= {s.out: Columns(out, at) for s, at in zip(stack, starts, strict=True)}
+        bias = None
+        if any(n.bias is not None for n in linears):
+            biases = [np.zeros(n.width) if n.bias is None else n.bias for n in linears]
+            bias = self._upload(_padded(np.concatenate(biases)))
+        arguments = self._matmul_input(x, stack[0].norm) | {
             "prepared": self.prepared,
-            "x": x,
-            "out": out,
+            "out": Columns(out),
             "residual": residual or self._nothing,
-            "tokens": x.of.rows,
+            "tokens": ROW_SECTIONS[out.rows],
             "width": width,
-            "bias": self._nothing if bias is None else self._upload(_padded(bias)),
+            "bias": bias or self._nothing,
             "biased": bias is not None,
-            "activation": ACTIVATIONS.index(activation),
+            "activation": ACTIVATIONS.index(node.activation),
             "gated": matrix.gated,
         }
-        int8 = self._int8 and matrix.type.quantized
+        name = "_".join(dict.fromkeys("_".join(stage.name for stage in stack).split("_")))
+        int8 = self._settings.compute == "int8" and matrix.type.quantized
         for part in self._parts(matrix):
-            self.stages.append(Multiply(matrix.role, x.of.rows, arguments, matrix.type, part, int8))
-        return out
+            self.launchers.append(Matmul(name, out.rows, arguments, matrix.type, part, int8))
 
-    def _attention(self, node: Attention) -> Columns:
-        heads, rotary = _heads_of(node), node.rotary
-        if heads.chunks > PAGE_SIZE:
-            raise ModelError(f"the GPU takes heads of up to {8 * PAGE_SIZE}, not {heads.size}")
-        layer = CacheLayer(self._device, heads.kv_heads, head_page_bytes(self._kv, heads.size))
+    def _attention(self, node: Attention, inputs: dict[str, Columns], out: Buffer) -> None:
+        shape, rotary, kv = ChunkedShape.of(node), node.rotary, self._settings.kv
+        if shape.chunks > PAGE_SIZE:
+            raise ModelError(f"the GPU takes heads of up to {8 * PAGE_SIZE}, not {shape.size}")
+        layer = LayerCache(self._device, shape, head_page_bytes(kv, shape.size))
         self.layers.append(layer)
-        out = Columns(Activations(Section.TOKENS, node.width))
-        arguments = {name: self._result(source) for name, source in node.inputs.items()} | {
-            "out": out,
+        arguments = inputs | {
+            "out": Columns(out),
             "turned": self.turned,
             "partials": self.partials,
-            "kv_heads": heads.kv_heads,
-            "group": heads.group,
-            "head_size": heads.size,
-            "window": heads.window,
+            "kv_heads": shape.kv_heads,
+            "group": shape.group,
+            "head_size": shape.size,
+            "window": shape.window,
+            "which_cache": shape.cache,
             "scale": node.scale,
             "soft_cap": node.soft_cap or 0,
             "angles": len(Section) + self.rotaries.index(rotary) if rotary else 0,
             "pairs": len(rotary.frequencies) if rotary else 0,
             "interleaved": bool(rotary and rotary.interleaved),
         }
-        section = len(Section) + len(self.rotaries) + 2 * self.kinds.index(heads)
-        self.stages.append(
-            Attend("attention", Section.TOKENS, arguments, heads, self._kv, layer, section)
+        section = len(Section) + len(self.rotaries) + 2 * self.shapes.index(shape)
+        self.launchers.append(
+            Attend("attention", out.rows, arguments, shape, kv, layer, section, node.cost)
         )
-        return out
 
     def _parts(self, matrix: Matrix) -> list[MatrixPart]:
         """Tied embeddings are uploaded once."""
@@ -228,32 +208,16 @@ class Lowering:
         self._device.write(buffer, 0, values)
         return buffer
 
-    def _share_buffers(self) -> list[Activations]:
-        """Give each stage's result a buffer of its shape whose last reader has run."""
-        touched = [
-            list(dict.fromkeys(x.of for x in stage.arguments.values() if isinstance(x, Columns)))
-            for stage in self.stages
-        ]
-        last_use = {x: index for index, xs in enumerate(touched) for x in xs}
-        free: dict[tuple[Section, int], list[Buffer | None]] = defaultdict(list)
-        owners = []
-        for index, xs in enumerate(touched):
-            for x in xs:
-                if not x.buffer and (spare := free[x.rows, x.width]):
-                    x.buffer = spare.pop()
-                elif not x.buffer:
-                    x.buffer = Buffer(self._device, "activations")
-                    owners.append(x)
-            for x in xs:
-                if last_use[x] == index:
-                    free[x.rows, x.width].append(x.buffer)
-        return owners
 
-
-def _heads_of(node: Attention) -> Heads:
-    window = min(node.window or UNLIMITED, UNLIMITED)
-    return Heads(node.kv_heads, node.heads // node.kv_heads, node.head_size, window)
+def _stacking(stage: Stage) -> Hashable:
+    """The same for plain matmuls of one type and input, such as queries, keys and values."""
+    node = stage.node
+    if not isinstance(node, Linear) or node.activation or node.width % PANEL:
+        return stage
+    return (
+        stage if "residual" in stage.inputs else (stage.inputs["x"], stage.norm, node.weight.type)
+    )
 
 
 def _padded(values: Any) -> Floats:
-    return np.pad(np.asarray(values, np.float32), (0, -len(values) % 32))
+    return np.pad(np.asarray(values, np.float32), (0, stride_of(len(values)) - len(values)))

@@ -1,15 +1,15 @@
 """Buffers that grow as they are needed: activations, scratch space and the KV cache."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import wgpu
 
 from llathe.backends.gpu.device import STORAGE, Device
-from llathe.backends.gpu.shader import PAGE_SIZE, Section, ceil_div
+from llathe.backends.gpu.shader import PAGE_SIZE, ceil_div
+from llathe.plan import AttentionShape, Buffer
 
 
-class Buffer:
+class GrowingBuffer:
     """Memory whose contents need not outlast a step."""
 
     def __init__(self, device: Device, purpose: str, usage: int = STORAGE) -> None:
@@ -22,31 +22,20 @@ class Buffer:
         self.handle = self._device.allocate(max(size, roomy), self._purpose, self._usage)
 
 
-@dataclass(eq=False)
-class Activations:
-    """float32 [an entry of `rows`, width], with each row padded with zeros to whole runs of 32.
-
-    Those of one shape take turns in a buffer, which keeps the padding where it is.
-    """
-
-    rows: Section
-    width: int
-    buffer: Buffer | None = None
-
-    @property
-    def stride(self) -> int:
-        return 32 * ceil_div(self.width, 32)
+def stride_of(width: int) -> int:
+    """The floats in a row of activations, which is padded with zeros to whole runs of 32."""
+    return 32 * ceil_div(width, 32)
 
 
 class Columns(NamedTuple):
-    """Those of some activations from `start` on, which a shader knows as Rows."""
+    """Those of a buffer from `start` on, which a shader knows as Rows."""
 
-    of: Activations
+    of: Buffer
     start: int = 0
 
     @property
     def stride(self) -> int:
-        return self.of.stride
+        return stride_of(self.of.width)
 
 
 class CachePart(NamedTuple):
@@ -65,13 +54,14 @@ def head_page_bytes(kv: str, head_size: int) -> int:
     return PAGE_SIZE * chunks * (64 if kv == "f32" else 32)
 
 
-class CacheLayer:
+class LayerCache:
     """One layer's keys and values. What exceeds a binding is split by heads, not by pages, so
     that a dispatch finds a whole sequence in one buffer wherever its pages lie.
     """
 
-    def __init__(self, device: Device, kv_heads: int, page_bytes: int) -> None:
-        self._device, self._kv_heads, self.page_bytes = device, kv_heads, page_bytes
+    def __init__(self, device: Device, shape: AttentionShape, page_bytes: int) -> None:
+        self._device, self._kv_heads, self.page_bytes = device, shape.kv_heads, page_bytes
+        self.cache = shape.cache
         self.parts: list[CachePart] = []
         self.pages = 0
 

@@ -29,8 +29,8 @@ SUBGROUP_THREADS = (PAGE_SIZE, 256)
 """The sizes of the workgroups that use subgroups."""
 ACTIVATIONS = (None, "silu", "gelu")
 TASK_FIELDS = (
-    *("token", "position", "table", "rows"),
-    *("first_row", "first_page", "pages", "partials"),
+    *("token", "position", "table", "first_row"),
+    *("last_row", "first_page", "pages", "partials"),
 )
 
 
@@ -43,6 +43,11 @@ class Section(IntEnum):
     OUTPUTS = 3
     PAGES = 4
     COPIES = 5
+    """(cache, from, to). PAGE_OF_TOKEN and PAGES have one cache's entries, and then the other's."""
+
+
+ROW_SECTIONS = {"tokens": Section.TOKENS, "outputs": Section.OUTPUTS}
+"""The section that has an entry for each of a buffer's rows."""
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,23 @@
-"""A batch as the shaders read it: one array of sections, with attention cut into tasks."""
+"""A batch as the shaders read it: one array of sections, with attention's tiles as tasks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple
+from itertools import accumulate, chain
+from typing import Any
 
 import numpy as np
 
-from llathe.backends.gpu.shader import PAGE_SIZE, Section, ceil_div
-from llathe.graph import Batch, Rotary
+from llathe.backends.gpu.shader import PAGE_SIZE, ceil_div
+from llathe.graph import Batch, Cache, Rotary, SpanRows
+from llathe.plan import AttentionShape, query_tiles
 
 SPLIT_TOKENS = 32
 """With more, a sequence's rows alone are enough workgroups."""
-MOST_TASKS = 2**15
+MOST_TASKS = 2**13
 
 
-class Run(NamedTuple):
-    """A sequence's `length` tokens from row `token` on, and where its page table starts."""
-
-    token: int
-    length: int
-    position: int
-    table: int
-
-
-@dataclass(frozen=True)
-class Heads:
-    """The shape of attention, which most of a model's layers share."""
-
-    kv_heads: int
-    group: int
-    size: int
-    window: int
+class ChunkedShape(AttentionShape):
+    """Attention's shape, with the sizes that follow from taking heads in chunks of eight."""
 
     @property
     def chunks(self) -> int:
@@ -44,21 +30,21 @@ class Heads:
 
     @property
     def query_bytes(self) -> int:
-        """Of one token, once they are turned."""
+        """Of one token, after RoPE."""
         return self.kv_heads * self.group * 32 * self.chunks
 
     @property
     def partial_bytes(self) -> int:
-        """Of one row and one page."""
+        """Of one row's result for one page."""
         return self.kv_heads * 4 * (2 + self.size)
 
 
 @dataclass
-class Tasks:
-    """Each is `height` rows of a sequence, and none spans more than `pages`."""
+class TaskList:
+    """The tiles of `spans` for one shader. Each has up to `height` rows, and sees up to `pages`."""
 
     height: int
-    runs: list[Run] = field(default_factory=list)
+    spans: list[SpanRows] = field(default_factory=list)
     records: list[tuple[int, ...]] = field(default_factory=list)
     pages: int = 0
 
@@ -67,28 +53,31 @@ class Step:
     """`words` goes to the device. Steps of the same `shape` take the same dispatches.
 
     The first word is left for a serial number. After the fixed sections come the angles of each
-    rotation, and then the whole and the split tasks of each kind of attention.
+    rotation, and then the whole and the split tasks of each shape of attention. `pages` says how
+    many each cache must have.
     """
 
     def __init__(
-        self, batch: Batch, rotaries: Sequence[Rotary], kinds: Sequence[Heads], partial_room: int
+        self, batch: Batch, rotaries: Sequence[Rotary], shapes: Sequence[ChunkedShape], room: int
     ) -> None:
-        positions, tables = batch.positions.tolist(), batch.page_starts.tolist()
-        runs = [
-            Run(start, stop - start, positions[start], table)
-            for (start, stop), table in zip(pairwise(batch.starts.tolist()), tables, strict=False)
-        ]
-        pages, copies = batch.pages.tolist(), batch.copies.ravel().tolist()
-        read = (pages[r.table : r.table + ceil_div(r.position + r.length, PAGE_SIZE)] for r in runs)
-        written = [
-            pages[run.table + (run.position + index) // PAGE_SIZE]
-            for run in runs
-            for index in range(run.length)
-        ]
-        self.rows = {Section.TOKENS: len(positions), Section.OUTPUTS: len(batch.outputs)}
-        self.pages, self.copies = 1 + max(chain(copies, *read)), bool(copies)
-        self.sequences, self.partial_bytes = len(runs), 0
-        self.tasks = {heads: self._divide(heads, runs, partial_room) for heads in kinds}
+        self.rows, self.sequences, self.partial_bytes = batch.rows, len(batch.spans), 0
+        self.pages = {shape.cache: 0 for shape in shapes}
+        tables: list[int] = []
+        written: list[int] = []
+        copies: list[int] = []
+        for cache in Cache:
+            table, moved = batch.pages_in(cache).tolist(), batch.copies_in(cache).tolist()
+            used = (
+                table[span.table : span.table + ceil_div(span.position + span.length, PAGE_SIZE)]
+                for span in batch.spans
+            )
+            if cache in self.pages:
+                self.pages[cache] = 1 + max(chain(*moved, *used))
+                copies += chain(*((cache, *pair) for pair in moved))
+            tables += table
+            written += batch.written_pages(cache, PAGE_SIZE)
+        self.copies = bool(copies)
+        self.tasks = {shape: self._divide(batch, shape, room) for shape in shapes}
         tasks = list(chain(*self.tasks.values()))
         # Whole tasks' pages change no grid, but they do the work that submissions are cut by.
         self.shape = (
@@ -98,39 +87,42 @@ class Step:
             *((each.height, len(each.records), each.pages) for each in tasks),
         )
         sections: list[Any] = [
-            *(batch.tokens, batch.positions, written, batch.outputs, batch.pages, copies),
+            *(batch.tokens, batch.positions, written, batch.outputs, tables, copies),
             *(rotary.table(batch.positions).view(np.uint32).ravel() for rotary in rotaries),
             *(list(chain(*each.records)) for each in tasks),
         ]
         starts = list(accumulate(map(len, sections), initial=len(sections) + 2))
         self.words = np.concatenate([[0], starts, *sections], dtype=np.uint32, casting="unsafe")
 
-    def _divide(self, heads: Heads, runs: list[Run], room: int) -> tuple[Tasks, Tasks]:
-        """Either way gives the same bits, so the choice may depend on the batch."""
-        decoding = all(run.length == 1 or run.length > SPLIT_TOKENS for run in runs)
-        whole = Tasks(heads.tallest)
-        split = Tasks(min(heads.group if decoding else 8, 8, heads.tallest))
+    def _divide(self, batch: Batch, shape: ChunkedShape, room: int) -> tuple[TaskList, TaskList]:
+        """Into tasks that go through all their pages, and tasks that are split by page, whose
+        results take `room` bytes at most. Either way gives the same bits.
+        """
+        decoding = all(span.length == 1 or span.length > SPLIT_TOKENS for span in batch.spans)
+        whole = TaskList(shape.tallest)
+        split = TaskList(min(shape.group if decoding else 8, 8, shape.tallest))
         partials = 0
-        for run in runs:
-            rows = run.length * heads.group
-            first = max(0, run.position + 1 - heads.window) // PAGE_SIZE
-            pages = ceil_div(run.position + run.length, PAGE_SIZE) - first
-            fits = (partials + rows * pages) * heads.partial_bytes <= room
-            few = run.length <= SPLIT_TOKENS and len(split.records) + rows <= MOST_TASKS
-            tasks = split if few and fits else whole
-            tasks.runs.append(run)
-            tasks.pages = max(tasks.pages, _coarse(pages))
-            tasks.records += [  # In the order of TASK_FIELDS.
-                (run.token, run.position, run.table, rows, row, first, pages, partials)
-                for row in range(0, rows, tasks.height)
-            ]
-            partials += rows * pages if tasks is split else 0
-        self.partial_bytes = max(self.partial_bytes, partials * heads.partial_bytes)
+        for span in batch.spans:
+            tasks = split if span.length <= SPLIT_TOKENS else whole
+            tiles = query_tiles([span], shape, tasks.height, PAGE_SIZE)
+            needed = (partials + sum(x.queries * x.pages for x in tiles)) * shape.partial_bytes
+            if tasks is split and (needed > room or len(split.records) + len(tiles) > MOST_TASKS):
+                tasks, tiles = whole, query_tiles([span], shape, whole.height, PAGE_SIZE)
+            tasks.spans.append(span)
+            start = (span.first_row, span.position, span.table + shape.cache * len(batch.pages))
+            for _, first, queries, first_page, pages in tiles:
+                # In the order of TASK_FIELDS.
+                tasks.records.append(
+                    (*start, first, first + queries - 1, first_page, pages, partials)
+                )
+                tasks.pages = max(tasks.pages, _coarse(pages))
+                partials += queries * pages if tasks is split else 0
+        self.partial_bytes = max(self.partial_bytes, partials * shape.partial_bytes)
         return whole, split
 
 
 def _coarse(pages: int) -> int:
-    """Rounded up by a quarter at most, so that a growing sequence seldom needs a new plan."""
+    """Rounded up by a quarter at most, so that a growing sequence seldom needs new dispatches."""
     unit = 1 << max(0, pages.bit_length() - 3)
     return ceil_div(pages, unit) * unit
 
@@ -140,12 +132,15 @@ def cut(batch: Batch, start: int, stop: int) -> Batch:
     first = int(np.searchsorted(batch.starts, start, "right")) - 1
     last = int(np.searchsorted(batch.starts, stop))
     tables = batch.page_starts[first : last + 1]
+    entries, copies = slice(tables[0], tables[-1]), slice(0 if start else None)
     return Batch(
         tokens=batch.tokens[start:stop],
         positions=batch.positions[start:stop],
         starts=batch.starts[first : last + 1].clip(start, stop) - start,
-        pages=batch.pages[tables[0] : tables[-1]],
+        pages=batch.pages[entries],
         page_starts=tables - tables[0],
         outputs=batch.outputs[(start <= batch.outputs) & (batch.outputs < stop)] - start,
-        copies=batch.copies[: 0 if start else None],
+        copies=batch.copies[copies],
+        window_pages=batch.pages_in(Cache.WINDOW)[entries],
+        window_copies=batch.copies_in(Cache.WINDOW)[copies],
     )

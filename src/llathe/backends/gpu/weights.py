@@ -1,6 +1,5 @@
 """Matrices on the device, as quantized as in their file, with the words of 32 rows interleaved."""
 
-import re
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -50,13 +49,6 @@ class Matrix:
     @property
     def rows(self) -> int:
         return sum(tensor.rows for tensor in self.tensors)
-
-    @property
-    def role(self) -> str:
-        """A name that every layer's like matrix shares: `attn_q_k` for `attn_q` over `attn_k`."""
-        names = (re.sub(r"^blk\.\d+\.|\.weight.*", "", tensor.name) for tensor in self.tensors)
-        name = "_".join(dict.fromkeys("_".join(names).split("_")))
-        return "output" if name == "token_embd" else name
 
     def upload(self, device: Device) -> list[MatrixPart]:
         panels, panel_bytes = ceil_div(self.rows, PANEL), self._pack(0, 1).nbytes

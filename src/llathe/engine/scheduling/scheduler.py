@@ -29,11 +29,14 @@ class Sequence:
     next_output: int
     use_cache: bool = True
     draft: list[int] = field(default_factory=list)
-    pages: PageTable = field(default_factory=list)
+    pages: PageTable = field(default_factory=PageTable)
     computed: int = 0
     max_computed: int = 0
     """The high-water mark of `computed`, which preemption resets."""
     cached: int = 0
+
+    def __post_init__(self) -> None:
+        self.pages.prompt = len(self.tokens)
 
     @property
     def pending(self) -> int:
@@ -99,7 +102,7 @@ class Scheduler:
             return self.schedule(chunk)
         if not prefilling:
             self._add_drafts(stops)
-        return {sequence: _span(sequence, stop) for sequence, stop in stops.items()}
+        return {sequence: _span(sequence, stop, self.pool) for sequence, stop in stops.items()}
 
     def commit(self, sequence: Sequence, span: Span, rows: int) -> None:
         """Record that a span has run, and that its first `rows` of logits were used.
@@ -198,8 +201,9 @@ def _computes_prefix_of(leader: Sequence, follower: Sequence) -> bool:
     return ahead and leader.tokens[:end] == follower.tokens[:end]
 
 
-def _span(sequence: Sequence, stop: int) -> Span:
+def _span(sequence: Sequence, stop: int, pool: PagePool) -> Span:
     tokens = sequence.tokens[sequence.computed : stop]
     tokens += sequence.draft[: max(0, stop - len(sequence.tokens))]
     pages = [page.number for page in sequence.pages]
-    return Span(tokens, sequence.computed, pages, max(0, stop - sequence.next_output))
+    outputs = max(0, stop - sequence.next_output)
+    return Span(tokens, sequence.computed, pages, outputs, pool.window_numbers(sequence.pages))

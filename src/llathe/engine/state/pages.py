@@ -25,7 +25,12 @@ class Page:
     children: list["Page"] = field(default_factory=list, repr=False)
 
 
-PageTable = list[Page]
+class PageTable(list[Page]):
+    """A sequence's pages, in order. For windows, it also has the length of the sequence's `prompt`,
+    and the number of pages that the window has `passed`.
+    """
+
+    prompt = passed = 0
 
 
 class PagePool:
@@ -33,13 +38,14 @@ class PagePool:
 
     A page costs memory from when it is first touched, whatever becomes of it. So none is evicted
     until one is needed, and an untouched one is taken only while fewer than `budget` are cached.
-    `copies` are the (from, to) page copies that the next step must make, in order, before anything
-    else.
+    `copies` and `window_copies` are the (from, to) page copies that the next step must make, in
+    order, before anything else.
     """
 
     def __init__(self, pages: int, page_size: int, budget: int) -> None:
         self.size, self.page_size, self._budget = pages, page_size, budget
         self.copies: list[tuple[int, int]] = []
+        self.window_copies: list[tuple[int, int]] = []
         self._roots: list[Page] = []
         self._cached: dict[Page, None] = {}  # The least recently used first, which is a leaf.
         self._freed: list[int] = []
@@ -53,6 +59,10 @@ class PagePool:
     def available(self) -> int:
         return len(self._freed) + len(self._cached) + self.size - self._touched
 
+    def window_numbers(self, table: PageTable) -> list[int] | None:
+        """The table for sliding-window layers, if the model has any."""
+        return None
+
     def grow(self, table: PageTable, positions: int) -> bool:
         """Extend a table to hold `positions`, or take nothing and return False."""
         missing = pages_for(positions, self.page_size) - len(table)
@@ -62,7 +72,7 @@ class PagePool:
             table += [self._allocate() for _ in range(missing)]
         return True
 
-    def match(self, tokens: list[int]) -> tuple[PageTable, int]:
+    def match(self, tokens: list[int]) -> tuple[list[Page], int]:
         """The pages that hold the longest cached prefix of `tokens`, and that prefix's length."""
         path, length, candidates = [], 0, self._roots
         while candidates and length % self.page_size == 0:
@@ -92,12 +102,11 @@ class PagePool:
             page.ref_count += 1
             self._cached.pop(page, None)
         self.release(table)
-        table += path
+        self._attach(table, path, length)
         if copied:
-            if not self.grow(table, length):
+            if not self.available:
                 return length - part
-            # `last` may just have been evicted, but nothing overwrites it before this copy.
-            self.copies.append((last.number, table[-1].number))
+            self._append_copy(table, last)
             self.record(table, tokens, length - part, length)
         return length
 
@@ -113,9 +122,7 @@ class PagePool:
             # With two identical pages, a match would have to search below both.
             if len(page.tokens) == size and (duplicate := _duplicate_of(page)):
                 table[index] = duplicate
-                duplicate.ref_count += 1
-                self._cached.pop(duplicate, None)
-                self._free(page)
+                self._merge(page, duplicate)
 
     def release(self, table: PageTable) -> None:
         """Empty a table, from its end, so that no page is evicted before its children."""
@@ -134,6 +141,21 @@ class PagePool:
         while self._cached:
             self._evict()
         self._freed.sort(reverse=True)
+
+    def _attach(self, table: PageTable, path: list[Page], length: int) -> None:
+        """Fill an empty table with shared pages, to go on from position `length`."""
+        table += path
+
+    def _append_copy(self, table: PageTable, source: Page) -> None:
+        table.append(self._allocate())
+        # The source may just have been evicted, but nothing overwrites it before this copy.
+        self.copies.append((source.number, table[-1].number))
+
+    def _merge(self, page: Page, duplicate: Page) -> None:
+        """Give up a page for one that holds the same tokens."""
+        duplicate.ref_count += 1
+        self._cached.pop(duplicate, None)
+        self._free(page)
 
     def _allocate(self) -> Page:
         spent = len(self._cached) >= self._budget or self._touched == self.size

@@ -1,6 +1,6 @@
 """The worker threads' scheduling loop, compiled like any kernel so that a step needs no GIL.
 
-A step is a table of stages. Stages that do not depend on each other form a phase. Every item of
+A step is a table of calls. Calls that do not depend on each other form a phase. Every item of
 every phase that the pool ever runs has a ticket number, and threads claim runs of tickets by
 compare-and-swap. Whoever finishes a phase's last item opens the next. Nobody waits for a thread
 that holds no tickets, and such a thread reads nothing but the control block, so a slow or
@@ -32,18 +32,19 @@ from llathe.jit import (
 
 
 class Column(IntEnum):
-    """A stage is a row of i64."""
+    """A call is a row of i64, which is as long as the table's widest kernel needs."""
 
     KERNEL = 0
     ITEMS = 1
     LARGEST_CLAIM = 2
     ENDS_PHASE = 3
     ENDED_AT = 4
-    """The clock when this stage's phase was done, if the step is timed."""
-    ARGUMENTS = 5
+    """The clock when this call's phase was done, if the step is timed."""
+    ITEM_COUNT = 5
+    """Zero, or the address of an i64 that an earlier phase writes. ITEMS is then cut down to it."""
+    ARGUMENTS = 6
 
 
-COLUMNS = 16
 SPINS_IN_STEP = 2048
 """About 0.1 ms. A longer wait for another thread's items may mean that it has lost its core to
 another process. Sleeping frees a core that the system can move it to."""
@@ -53,7 +54,7 @@ class Slot(IntEnum):
     """The control block, as i64. What different threads write is two cache lines apart."""
 
     TABLE = 0
-    STAGES = 1
+    ROWS = 1
     THREADS = 2
     SPINS = 3
     TIMED = 4
@@ -64,12 +65,13 @@ class Slot(IntEnum):
     CLOSED = 8
     FINISHED = 9
     STARTED_AT = 10
+    TABLE_WIDTH = 11
     NEXT_TICKET = 16
     TICKET_LIMIT = 17
     LARGEST_CLAIM = 18
     FIRST_TICKET = 19
-    FIRST_STAGE = 20
-    STAGE_LIMIT = 21
+    FIRST_ROW = 20
+    ROW_LIMIT = 21
     DONE = 32
     SLEEPERS = 48
     """For each thread, whether it sleeps, and its lock."""
@@ -88,8 +90,9 @@ class _Control:
         """For what is written only while no other thread holds a ticket."""
         return self._slots[int(slot)]
 
-    def cell(self, stage: Value, column: Column) -> Pointer:
-        return Pointer.at(self.plain(Slot.TABLE).load()).view(i64, COLUMNS)[stage, int(column)]
+    def cell(self, row: Value, column: Column) -> Pointer:
+        table, width = (self.plain(slot).load() for slot in (Slot.TABLE, Slot.TABLE_WIDTH))
+        return Pointer.at(table).view(i64, width)[row, int(column)]
 
     def sleeper(self, thread: Index) -> tuple[Atomic, Pointer]:
         pair = self.plain(Slot.SLEEPERS).view(i64, 2)[thread]
@@ -104,24 +107,27 @@ class _Control:
 
     def open_next_phase(self) -> None:
         """Publish the next phase's items or, at the end or after an abort, finish the step."""
-        first = self.plain(Slot.STAGE_LIMIT).load()
+        first = self.plain(Slot.ROW_LIMIT).load()
         with when(self.plain(Slot.TIMED).load() != 0):
             places = self.plain(Slot.STARTED_AT), self.cell(first - 1, Column.ENDED_AT)
             Pointer.either(first == 0, *places).store(clock())
-        stage, items, largest = Variable(first), Variable(0), Variable(0)
+        next_row, items, largest = Variable(first), Variable(0), Variable(0)
         with repeat() as go_on_while:
-            go_on_while(stage.value < self.plain(Slot.STAGES).load())
+            go_on_while(next_row.value < self.plain(Slot.ROWS).load())
             go_on_while(self[Slot.ABORT].load() == 0)
-            row = stage.value
-            items.value += self.cell(row, Column.ITEMS).load()
+            row = next_row.value
+            planned, count = self.cell(row, Column.ITEMS), self.cell(row, Column.ITEM_COUNT).load()
+            with when(count != 0):
+                planned.store(clamp(Pointer.at(count).view(i64).load(), 0, planned.load()))
+            items.value += planned.load()
             largest.value = maximum(largest.value, self.cell(row, Column.LARGEST_CLAIM).load())
-            stage.value += 1
+            next_row.value += 1
             go_on_while((self.cell(row, Column.ENDS_PHASE).load() == 0) | (items.value == 0))
         with when(items.value > 0):
             ticket = self[Slot.TICKET_LIMIT].load()
             self.plain(Slot.FIRST_TICKET).store(ticket)
-            self.plain(Slot.FIRST_STAGE).store(first)
-            self.plain(Slot.STAGE_LIMIT).store(stage.value)
+            self.plain(Slot.FIRST_ROW).store(first)
+            self.plain(Slot.ROW_LIMIT).store(next_row.value)
             self.plain(Slot.LARGEST_CLAIM).store(largest.value)
             self[Slot.TICKET_LIMIT].store(ticket + items.value)
             self.wake(items.value)
@@ -130,14 +136,14 @@ class _Control:
             self.wake(1)
 
     def run(self, ticket: Value, count: Value, scratch: Pointer) -> None:
-        """Do the items of `count` tickets, which may reach over several stages of the phase."""
+        """Do the items of `count` tickets, which may reach over several calls of the phase."""
         first = Variable(ticket - self.plain(Slot.FIRST_TICKET).load())
-        for stage in loop(self.plain(Slot.FIRST_STAGE).load(), self.plain(Slot.STAGE_LIMIT).load()):
-            items = self.cell(stage, Column.ITEMS).load()
+        for row in loop(self.plain(Slot.FIRST_ROW).load(), self.plain(Slot.ROW_LIMIT).load()):
+            items = self.cell(row, Column.ITEMS).load()
             start, stop = maximum(first.value, 0), minimum(first.value + count, items)
             with when((start < stop) & (self[Slot.ABORT].load() == 0)):
-                function = self.cell(stage, Column.KERNEL).load()
-                call(function, self.cell(stage, Column.ARGUMENTS), start, stop, scratch)
+                function = self.cell(row, Column.KERNEL).load()
+                call(function, self.cell(row, Column.ARGUMENTS), start, stop, scratch)
             first.value -= items
 
 

@@ -37,7 +37,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, 
     let summed = thread / CHUNKS * SUMMED;
 
     // Rows past the sequence's end repeat its last. No row sees a key outside start..stop.
-    let last_row = min(task.first_row + HEIGHT, task.rows) - 1;
+    let last_row = task.last_row;
     let start = max(task.position + task.first_row / given.group + 1, given.window) - given.window;
     let stop = task.position + last_row / given.group + 1;
     let first_query = (head * count(TOKENS) + task.token) * given.group;

@@ -8,7 +8,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     let task = task_at(id.y);
     let row = task.first_row + id.x / given.head_size;
     let column = id.x % given.head_size;
-    if task.pages == 1 || row >= min(task.first_row + {{ height }}, task.rows) {
+    if task.pages == 1 || row > task.last_row {
         return;
     }
     var softmax = Softmax(FLOOR, 0);

@@ -36,7 +36,7 @@ fn main(@builtin(workgroup_id) id: vec3u, builtins: Thread) {
     let head = given.first_head + id.z;
     let base = (task.first_page + id.y) * PAGE;
     let page = entry(PAGES, task.table + base / PAGE);
-    let last_row = min(task.first_row + HEIGHT, task.rows) - 1;
+    let last_row = task.last_row;
     let stop = task.position + last_row / given.group + 1;
     let slots = min(max(stop, base) - base, PAGE);
 

@@ -15,6 +15,7 @@ struct Given {
     group: u32,
     head_size: u32,
     window: u32,
+    which_cache: u32,
     angles: u32,  // The section of cosines and sines.
     pairs: u32,
     interleaved: u32,

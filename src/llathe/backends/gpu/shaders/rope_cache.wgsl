@@ -21,6 +21,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
         turned[row * CHUNKS + chunk] = query_chunk(token, head * given.group + member, chunk);
     } else {
         let slot = entry(POSITIONS, token) % PAGE;
-        cache_chunk(token, local_head, entry(PAGE_OF_TOKEN, token), slot, chunk);
+        let page = entry(PAGE_OF_TOKEN, given.which_cache * count(TOKENS) + token);
+        cache_chunk(token, local_head, page, slot, chunk);
     }
 }

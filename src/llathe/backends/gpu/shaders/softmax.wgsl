@@ -36,7 +36,8 @@ fn merge(earlier: Softmax, page: Softmax) -> Merged {
 
 // Where a row's result for one of the task's pages starts: its peak, its mass, and its sums.
 fn partial_start(task: Task, page: u32, head: u32, row: u32) -> u32 {
-    return ((task.partials + row * task.pages + page) * given.kv_heads + head) * (2 + given.head_size);
+    let index = task.partials + (row - task.first_row) * task.pages + page;
+    return (index * given.kv_heads + head) * (2 + given.head_size);
 }
 
 fn finish(task: Task, head: u32, row: u32, column: u32, sum: f32, mass: f32) {

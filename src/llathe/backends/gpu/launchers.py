@@ -1,4 +1,4 @@
-"""For each operator: which shaders a step runs, on what grid, and what that costs."""
+"""Launchers choose a stage's shaders, tiles and grids for each step."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from typing import Any
 
 from llathe.backends.gpu.device import Grid
 from llathe.backends.gpu.launch import Launch
-from llathe.backends.gpu.memory import CacheLayer
-from llathe.backends.gpu.shader import PAGE_SIZE, PANEL, ROW_THREADS, Section, Shader, ceil_div
-from llathe.backends.gpu.step import Heads, Step, Tasks
+from llathe.backends.gpu.memory import LayerCache
+from llathe.backends.gpu.shader import PAGE_SIZE, PANEL, ROW_THREADS, Shader, ceil_div
+from llathe.backends.gpu.step import ChunkedShape, Step, TaskList
 from llathe.backends.gpu.tiles import (
     PROMPT_ATTENTION,
     SPLIT_ATTENTION,
@@ -19,16 +19,17 @@ from llathe.backends.gpu.tiles import (
 )
 from llathe.backends.gpu.tuning import Tuning
 from llathe.backends.gpu.weights import MatrixPart
-from llathe.backends.program import keys_seen
+from llathe.backends.program import KV_BYTES_PER_VALUE
 from llathe.formats.tensor import TensorType
+from llathe.graph import Cost, Rows
 
 
 @dataclass(frozen=True)
-class Stage:
+class Launcher:
     """`arguments` has all the activations that the stage may touch. Its rows are `rows`."""
 
     name: str
-    rows: Section
+    rows: Rows
     arguments: dict[str, Any]
 
     def launches(self, step: Step, tuning: Tuning) -> Iterator[Launch]:
@@ -36,7 +37,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class ByRow(Stage):
+class ByRow(Launcher):
     """`workgroups` for each row."""
 
     shader: Shader
@@ -48,7 +49,7 @@ class ByRow(Stage):
 
 
 @dataclass(frozen=True)
-class Multiply(Stage):
+class Matmul(Launcher):
     """With the argument `gain`, it applies an RMS norm first. With `int8`, it rounds its input.
 
     Tokens vary fastest in the grid, so workgroups that read the same weights run together.
@@ -84,70 +85,67 @@ class Multiply(Stage):
 
 
 @dataclass(frozen=True)
-class CopyPages(Stage):
-    layer: CacheLayer
+class CopyPages(Launcher):
+    layer: LayerCache
 
     def launches(self, step: Step, tuning: Tuning) -> Iterator[Launch]:
         vectors = self.layer.page_bytes // 16
         for part in self.layer.parts if step.copies else ():
             grid = (ceil_div(vectors, ROW_THREADS), part.heads, 1)
-            arguments = part._asdict() | {"page_vectors": vectors}
+            arguments = part._asdict() | {"page_vectors": vectors, "which_cache": self.layer.cache}
             yield Launch(self.name, Shader.of("copy_pages"), arguments, grid)
 
 
 @dataclass(frozen=True)
-class Attend(Stage):
+class Attend(Launcher):
     """Its whole tasks are in `section`, and its split ones in the next."""
 
-    heads: Heads
+    shape: ChunkedShape
     kv: str
-    layer: CacheLayer
+    layer: LayerCache
     section: int
+    cost: Cost
 
     def launches(self, step: Step, tuning: Tuning) -> Iterator[Launch]:
-        heads, (whole, split) = self.heads, step.tasks[self.heads]
+        shape, (whole, split) = self.shape, step.tasks[self.shape]
         # Only a lone sequence can be sure that no other reads what it writes in this step.
         caches = step.sequences == 1 and not whole.records
         for part in self.layer.parts:
             arguments = self.arguments | part._asdict() | {"caches": caches, "tasks": self.section}
             if not caches:
-                shader = Shader.of("rope_cache", kv=self.kv, chunks=heads.chunks)
-                threads = part.heads * (heads.group + 1) * heads.chunks
+                shader = Shader.of("rope_cache", kv=self.kv, chunks=shape.chunks)
+                threads = part.heads * (shape.group + 1) * shape.chunks
                 grid = (ceil_div(threads, ROW_THREADS), step.rows[self.rows], 1)
                 yield Launch("rope_cache", shader, arguments, grid)
             grid = (len(whole.records), 1, part.heads)
             yield self._attend("attention", PROMPT_ATTENTION, whole, arguments, grid, tuning)
             arguments = arguments | {"tasks": self.section + 1}
-            shares = ceil_div(4 * heads.chunks, PAGE_SIZE)
+            shares = ceil_div(4 * shape.chunks, PAGE_SIZE)
             grid = (shares * len(split.records), split.pages, part.heads)
             yield self._attend("attention_split", SPLIT_ATTENTION, split, arguments, grid, tuning)
         if split.pages > 1:  # The merge reads no cache, and so takes all heads at once.
-            shader = Shader.of("attention_merge", height=split.height)
-            workgroups = ceil_div(split.height * heads.size, ROW_THREADS)
-            grid = (workgroups, len(split.records), heads.kv_heads)
+            shader = Shader.of("attention_merge")
+            workgroups = ceil_div(split.height * shape.size, ROW_THREADS)
+            grid = (workgroups, len(split.records), shape.kv_heads)
             yield Launch("attention_merge", shader, arguments, grid)
 
     def _attend(
         self,
         template: str,
         candidates: list[AttentionTile],
-        tasks: Tasks,
+        tasks: TaskList,
         arguments: dict[str, Any],
         grid: Grid,
         tuning: Tuning,
     ) -> Launch:
-        problem = f"{template} {self.kv} {tasks.height}x{self.heads.size}"
-        constants = {"chunks": self.heads.chunks, "height": tasks.height}
+        problem = f"{template} {self.kv} {tasks.height}x{self.shape.size}"
+        constants = {"chunks": self.shape.chunks, "height": tasks.height}
         shader = Shader.of(
             template, kv=self.kv, tile=tuning.choose(problem, candidates), **constants
         )
-        size, products = (grid[2] * each for each in self._cost_of_a_head(tasks))
+        cost = (
+            self.cost.bytes(tasks.spans, KV_BYTES_PER_VALUE[self.kv]),
+            self.cost.multiply_adds(0, tasks.spans),
+        )
+        size, products = (each * grid[2] // self.shape.kv_heads for each in cost)
         return Launch(self.name, shader, arguments, grid, size, products, problem=problem)
-
-    def _cost_of_a_head(self, tasks: Tasks) -> tuple[int, int]:
-        window, cached, pairs = self.heads.window, 0, 0
-        for _, count, position, _ in tasks.runs:
-            cached += min(position + count, window + count - 1)
-            pairs += keys_seen(position, count, window)
-        width = self.heads.group * self.heads.size
-        return cached * self.layer.page_bytes // PAGE_SIZE, 2 * pairs * width

@@ -1,27 +1,26 @@
-"""A stage is one kernel launch. Its buffers are symbolic until the table allocates them."""
+"""A call is one kernel's part in a stage. Its arguments are symbolic until a table is made."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from llathe.backends.cpu.kernels.rows import stride_of
 from llathe.backends.cpu.step import Step
 from llathe.formats.tensor import Floats, Tensor
-from llathe.graph import Rotary
+from llathe.graph import Cache, Cost, Rotary
 from llathe.jit import Kernel, Variant
-
-Rows = Literal["tokens", "outputs"]
-"""Whether something has a row for each of the batch's tokens, or only for its outputs."""
+from llathe.plan import Buffer
 
 UNLIMITED = 2**40
 
 
-@dataclass(frozen=True, eq=False)
-class Buffer:
-    """An intermediate activation of one step, with `row_bytes` for each row."""
+class Encoded(Buffer):
+    """A matmul's input in the form that its arithmetic takes. Its `width` is in bytes."""
 
-    row_bytes: int
-    rows: Rows
+
+def row_bytes(buffer: Buffer) -> int:
+    return buffer.width if isinstance(buffer, Encoded) else 4 * stride_of(buffer.width)
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,9 @@ class Weights:
 
 @dataclass(frozen=True)
 class CacheLayer:
-    """A layer's part of the first page of the KV cache."""
+    """A layer's part of the first page of a cache."""
 
+    cache: Cache
     offset: int
 
 
@@ -51,16 +51,8 @@ class Launch(NamedTuple):
     largest_claim: int = UNLIMITED
 
 
-class Cost(NamedTuple):
-    """The bytes that a stage reads and the multiply-adds that it does, for profiles."""
-
-    bytes: int = 0
-    multiply_adds: int = 0
-    operands: str = "f32"
-
-
 class Launcher(ABC):
-    """The part of a stage that depends on the batch.
+    """The part of a call that depends on the batch.
 
     Launchers compare by value, so a step consults one for all the layers that have its like.
     """
@@ -77,18 +69,24 @@ class Launcher(ABC):
     @abstractmethod
     def launch(self, step: Step) -> Launch: ...
 
-    def cost(self, step: Step) -> Cost:
-        """For profiles. Only matmuls and attention have any to speak of."""
-        return Cost()
+    @property
+    def operands(self) -> str:
+        """What its kernel multiplies, as in `Timing`."""
+        return "f32"
 
 
 @dataclass(frozen=True)
-class Stage:
-    """One kernel launch in the plan. It writes its argument `out`, and reads its other buffers."""
+class Call:
+    """A row of the launch table. It writes its argument `out`, and reads its other buffers.
+
+    With the argument `item_count`, the number of its items is the int64 that an earlier call left
+    at the start of that buffer, and its launcher gives only the most that there can be.
+    """
 
     name: str
     launcher: Launcher
     arguments: Mapping[str, Argument] = field(repr=False)
+    cost: Cost = field(default_factory=Cost)
 
     @property
     def buffers(self) -> list[Buffer]:

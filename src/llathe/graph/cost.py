@@ -1,0 +1,36 @@
+"""The bytes and multiply-adds that an operator asks of any back end, from its shapes alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from llathe.graph.batch import SpanRows
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A step reads `weight_bytes` once. It reads `values_per_key` cached numbers for each key that
+    a sequence sees, and does `products_per_key` for each query that sees it, within `window`.
+    """
+
+    weight_bytes: int = 0
+    products_per_row: int = 0
+    values_per_key: int = 0
+    products_per_key: int = 0
+    window: int | None = None
+
+    def bytes(self, spans: Iterable[SpanRows], bytes_per_value: float) -> int:
+        keys = sum(
+            span.length + min(span.position, (self.window or span.position + 1) - 1)
+            for span in spans
+        )
+        return self.weight_bytes + round(keys * self.values_per_key * bytes_per_value)
+
+    def multiply_adds(self, rows: int, spans: Iterable[SpanRows]) -> int:
+        pairs = sum(keys_seen(span.position, span.length, self.window) for span in spans)
+        return rows * self.products_per_row + pairs * self.products_per_key
+
+
+def keys_seen(start: int, count: int, window: int | None) -> int:
+    """The keys that `count` queries from position `start` on attend to, summed over the queries."""
+    growing = min(count, max(0, (window or start + count) - start))
+    return growing * (2 * start + growing + 1) // 2 + (count - growing) * (window or 0)

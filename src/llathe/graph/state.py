@@ -1,0 +1,39 @@
+"""What an operator keeps for a sequence from one step to the next."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+
+class Cache(IntEnum):
+    """The KV cache's two sets of pages. A sequence has a page table in each."""
+
+    FULL = 0
+    WINDOW = 1
+
+
+@dataclass(frozen=True)
+class Paged:
+    """`values` numbers for every position: a layer's keys and values."""
+
+    values: int
+
+    cache = Cache.FULL
+
+
+@dataclass(frozen=True)
+class Window(Paged):
+    """The same for only the last `size` positions. Earlier pages may be given back."""
+
+    size: int
+
+    cache = Cache.WINDOW
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """float32 of a fixed shape, which every token updates."""
+
+    shape: tuple[int, ...]
+
+
+State = Paged | Recurrent

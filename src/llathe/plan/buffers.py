@@ -1,0 +1,37 @@
+"""A step's intermediate activations, and the reuse of their memory."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from llathe.graph import Rows
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """float32 [rows, width]. It is symbolic until a back end gives it memory."""
+
+    rows: Rows
+    width: int
+
+
+def share_buffers(
+    uses: Sequence[Iterable[Buffer]], size: Callable[[Buffer], Hashable]
+) -> dict[Buffer, Buffer]:
+    """For each buffer, the first one that had its memory.
+
+    `uses` lists the buffers that are touched at each moment of a step. A new buffer takes over the
+    one of its `size` that died last, which is the likeliest to be in a cache.
+    """
+    last_use = {buffer: moment for moment, buffers in enumerate(uses) for buffer in buffers}
+    owners: dict[Buffer, Buffer] = {}
+    free: dict[Hashable, list[Buffer]] = defaultdict(list)
+    for moment, buffers in enumerate(map(dict.fromkeys, uses)):
+        for buffer in buffers:
+            if buffer not in owners:
+                spare = free[size(buffer)]
+                owners[buffer] = spare.pop() if spare else buffer
+        for buffer in buffers:
+            if last_use[buffer] == moment:
+                free[size(buffer)].append(owners[buffer])
+    return owners

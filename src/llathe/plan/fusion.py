@@ -1,0 +1,74 @@
+"""Orders a graph's nodes as stages, fusing norms and residual sums into the matmuls beside them.
+
+An operator that no rule here names becomes a stage by itself.
+"""
+
+from llathe.graph import Add, GatedLinear, Graph, Linear, Multiply, Node, Norm, Rows, SelectRows
+from llathe.plan.buffers import Buffer
+from llathe.plan.stage import Stage
+
+
+def plan(graph: Graph) -> list[Stage]:
+    """The stages in the order that they run. The last one's `out` is the logits."""
+    planner = _Planner(graph)
+    for node in graph.nodes:
+        # What may fuse is left to its users, which give it a stage of its own only if they must.
+        if not (planner.feeds_only_matmuls(node) or planner.feeds_only_a_sum(node)):
+            planner.buffer(node)
+    return planner.stages
+
+
+class _Planner:
+    def __init__(self, graph: Graph) -> None:
+        self.stages: list[Stage] = []
+        self._buffers: dict[Node, Buffer] = {}
+        self._users: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+        for node in graph.nodes:
+            for source in node.inputs.values():
+                self._users[source].append(node)
+
+    def feeds_only_matmuls(self, node: Node) -> bool:
+        """Whether it is a norm of whole rows, which its users can apply as they load."""
+        kinds = {type(user) for user in self._users[node]}
+        whole_rows = isinstance(node, Norm) and len(node.weight) == node.width
+        return whole_rows and bool(kinds) and kinds <= {Linear, GatedLinear}
+
+    def feeds_only_a_sum(self, node: Node) -> bool:
+        """Whether it is a matmul that can add the sum's other term as it stores."""
+        return isinstance(node, Linear) and [type(user) for user in self._users[node]] == [Add]
+
+    def buffer(self, node: Node) -> Buffer:
+        """Where a node's result is, after adding its stage if it has none yet."""
+        if node not in self._buffers:
+            self._buffers[node] = self._add(node)
+            if isinstance(node, Linear):
+                # Queries, keys and values go side by side, so that a back end can run them as one.
+                for sibling in self._users[node.x]:
+                    if isinstance(sibling, Linear) and not self.feeds_only_a_sum(sibling):
+                        self.buffer(sibling)
+        return self._buffers[node]
+
+    def _add(self, node: Node) -> Buffer:
+        match node:
+            case GatedLinear() if node.gate.type != node.up.type:
+                gate, up = Linear(node.x, node.gate, None, node.activation), Linear(node.x, node.up)
+                factors = {"left": self._matmul(gate), "right": self._matmul(up)}
+                return self._stage(Multiply(gate, up), factors)
+            case Linear() | GatedLinear():
+                return self._matmul(node)
+            case Add():
+                for term, other in ((node.right, node.left), (node.left, node.right)):
+                    if isinstance(term, Linear) and self.feeds_only_a_sum(term):
+                        return self._matmul(term, residual=self.buffer(other))
+        return self._stage(node, {name: self.buffer(x) for name, x in node.inputs.items()})
+
+    def _matmul(self, node: Linear | GatedLinear, **residual: Buffer) -> Buffer:
+        if isinstance(node.x, Norm) and self.feeds_only_matmuls(node.x):
+            return self._stage(node, {"x": self.buffer(node.x.x), **residual}, node.x)
+        return self._stage(node, {"x": self.buffer(node.x), **residual})
+
+    def _stage(self, node: Node, inputs: dict[str, Buffer], norm: Norm | None = None) -> Buffer:
+        selected = isinstance(node, SelectRows) or any(x.rows == "outputs" for x in inputs.values())
+        rows: Rows = "outputs" if selected else "tokens"
+        self.stages.append(Stage(node, inputs, Buffer(rows, node.width), norm))
+        return self.stages[-1].out

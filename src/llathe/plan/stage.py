@@ -1,0 +1,29 @@
+"""A stage is one operator, with whatever has been fused into it."""
+
+import re
+from dataclasses import dataclass
+
+from llathe.graph import GatedLinear, Linear, Node, Norm
+from llathe.plan.buffers import Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Computes `node` into `out`. `inputs` has a buffer for each of the node's, by the same name.
+
+    A matmul may also have a `norm` to apply to its input `x` first, and an input `residual` to add
+    last.
+    """
+
+    node: Node
+    inputs: dict[str, Buffer]
+    out: Buffer
+    norm: Norm | None = None
+
+    @property
+    def name(self) -> str:
+        """For profiles, and the same in every layer: `attn_q` for `blk.3.attn_q.weight`."""
+        if not isinstance(node := self.node, Linear | GatedLinear):
+            return re.sub(r"(?<=.)(?=[A-Z])", "_", type(node).__name__).lower()
+        name = re.sub(r"^blk\.\d+\.|\.weight", "", node.matrices[0].name)
+        return "output" if name == "token_embd" else name + "_up" * isinstance(node, GatedLinear)
