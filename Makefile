@@ -27,7 +27,8 @@ test-oldest: .venv/with-release
 	build/oldest/bin/pytest -q -n auto -m "not oracle and not release"
 
 # The kernels' tests and a real model on each tier, emulated where it must be, and then every kernel
-# compiled for every tier and system, and the real model on the GPU. It takes about an hour on two cores.
+# compiled for every tier and system, and the real model and every tile on the GPU.
+# It takes about an hour on two cores.
 TIERS ?= $(shell cd tests && ../$(BIN)/python -c 'import support.graphs as g; print(*g.EVERY_TIER)')
 SLOW := $(BIN)/pytest -q -n auto -m "exhaustive or not exhaustive"
 test-tiers: .venv/with-test
@@ -36,7 +37,7 @@ test-tiers: .venv/with-test
 	    $(patsubst %,tests/backends/test_%.py,matmul operators same_bits real_model) || exit; \
 	done
 	$(SLOW) tests/backends/test_cross_compiling.py
-	$(SLOW) -k gpu tests/backends/test_real_model.py
+	$(SLOW) -k gpu tests/backends/test_real_model.py tests/backends/gpu
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .

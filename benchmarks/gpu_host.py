@@ -1,49 +1,46 @@
 """The host's time for a decoding step on the GPU, with a tiny Llama of 16 layers.
 
-It is the processor time of the thread that runs the step, which leaves out waiting. Part of it is
-spent while the GPU is busy, and delays nothing.
+It is the processor time of the thread that runs the step, which leaves out waiting. The GPU is idle
+from the end of one step's last submission to the next step's first, and busy during the rest.
 """
 
-import sys
-import tempfile
 import time
-from pathlib import Path
+from dataclasses import replace
 from statistics import median
 
-from llathe.backends import Settings
-from llathe.backends.gpu import GpuBackend
-from llathe.graph import Batch, Span
-from llathe.models import build, open_checkpoint
+from random_model import SHAPES, random_checkpoint
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from support.tiny import write_tiny_gguf
+from llathe.backends import Settings
+from llathe.backends.gpu import GpuBackend, native
+from llathe.graph import Batch, Span
+from llathe.models import build
 
 STEPS = 200
 
 
 def main():
-    backend, times = GpuBackend(), []
+    backend, marks = GpuBackend(), {}
+    graph = build(random_checkpoint(replace(SHAPES["tiny"], layers=16), "Q8_0")).graph
+    program, submit, poll = backend.compile(graph, Settings(STEPS, 2)), native.submit, native.poll
 
-    def timed(method):
-        def call(*arguments):
-            times[-1].append(time.thread_time())
-            result = method(*arguments)
-            times[-1].append(time.thread_time())
-            return result
+    def timed_submit(*arguments):
+        number = submit(*arguments)
+        marks.setdefault("busy", time.thread_time())
+        return number
 
-        return call
+    def timed_poll(*arguments):
+        marks["idle"] = time.thread_time()
+        poll(*arguments)
 
-    with tempfile.TemporaryDirectory() as folder:
-        path = write_tiny_gguf(Path(folder, "tiny.gguf"), type="Q8_0", layers=16)
-        program = backend.compile(build(open_checkpoint(path)).graph, Settings(STEPS, 2))
-    device, run = backend.device, timed(program.run)
-    device.submit, device.read = timed(device.submit), timed(device.read)
+    native.submit, native.poll, whole, hidden = timed_submit, timed_poll, [], []
     for position in range(STEPS):
-        times.append([])
-        run(Batch.of([Span([1], position, [0, 1])]))
-    whole = median(marks[-1] - marks[0] for marks in times)
-    hidden = median(reading - submitted for *_, submitted, reading, _, _ in times)
-    print(f"{backend.name}: {1e3 * whole:.2f} ms a step, {1e3 * hidden:.2f} while the GPU is busy")
+        batch, start = Batch.of([Span([1], position, [0, 1])]), time.thread_time()
+        marks.clear()
+        program.run(batch)
+        whole.append(time.thread_time() - start)
+        hidden.append(marks["idle"] - marks["busy"])
+    waited = median(a - b for a, b in zip(whole, hidden, strict=True))
+    print(f"{backend.name}: {1e3 * median(whole):.2f} ms a step; the GPU waits {1e3 * waited:.2f}")
 
 
 if __name__ == "__main__":

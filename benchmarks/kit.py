@@ -29,6 +29,7 @@ PART_SECONDS = 540
 LOADER = ["libvulkan1", "libegl1", "libglvnd0"]
 """Debian's packages. NVIDIA's Vulkan driver does not start without EGL."""
 LLATHE = ["-c", "from llathe.cli.main import main; raise SystemExit(main())"]
+EVERY_TEST = ["-m", "exhaustive or not exhaustive"]
 KERNEL_TESTS = [f"tests/backends/test_{name}.py" for name in ("matmul", "operators", "same_bits")]
 
 
@@ -135,7 +136,9 @@ class Kit:
 
     def gpu_tests(self):
         # With CI set, a test that finds no adapter fails instead of being skipped.
-        self.pytest("GPU tests", "tests/backends/gpu", *KERNEL_TESTS, "-k", "gpu", CI="true")
+        self.pytest(
+            "GPU tests", "tests/backends/gpu", *KERNEL_TESTS, *EVERY_TEST, "-k", "gpu", CI="true"
+        )
 
     def gpu_bench(self):
         for shape in self.shapes.gpu:

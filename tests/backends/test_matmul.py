@@ -49,7 +49,10 @@ def assert_close(got, x, weight, bound):
     assert (abs(got - x @ w.T) <= bound * (abs(x) @ abs(w).T)).all()
 
 
-CASES = [(type, tier) for type in TYPES for tier in TARGETS]
+# No matmul of the GPU's uses its optional features, but each has two kinds of arithmetic.
+ROUNDING = [*BACKENDS, *["gpu-int8"] * ("gpu" in BACKENDS)]
+CASES = [(type, tier) for type in TYPES for tier in TARGETS if tier != "gpu-plain"]
+CASES += [(type, "gpu-int8") for type in TYPES if type.quantized and "gpu" in BACKENDS]
 # One type for each arithmetic of every other tier. `make test-tiers` has the rest.
 SAMPLES = {
     "amx": (BF16, Q8_0, Q4_K),
@@ -68,7 +71,7 @@ if "LLATHE_ISA" not in os.environ:
 @pytest.mark.parametrize("fill", [None, 0xFF, 0x7F, 0x80, 0x00], ids=str)
 def test_every_type_with_random_and_extreme_codes(type, tier, fill):
     rng = np.random.default_rng(1)
-    count = 40 if tier == "gpu" else 20  # It takes tiles from 33 on, whatever its features.
+    count = 40 if "gpu" in tier else 20  # It takes tiles from 33 on.
     x, weight = exact_inputs(rng, count, 512), random_tensor(rng, type, 70, 512, fill=fill)
     node = Linear(table(x), weight)
     together = evaluate(node, range(count), tier=tier)
@@ -101,9 +104,9 @@ def test_every_token_count_gives_the_same_bits(tier, type):
 
 
 @pytest.mark.parametrize("type", [Q4_0, F32], ids=name)
-@pytest.mark.parametrize("tier", BACKENDS)
+@pytest.mark.parametrize("tier", ROUNDING)
 def test_long_rows_that_do_not_divide_evenly(tier, type):
-    """A GPU cuts these 65 runs into slices of three: 21 full, one short and ten empty."""
+    """A GPU takes these 65 runs in rounds of 16 or 32, or two at a time: one is always left."""
     rng = np.random.default_rng(9)
     x, weight = exact_inputs(rng, 40, 2304)[:, :2080], random_tensor(rng, type, 33, 2080)
     node = Linear(table(x), weight)
@@ -153,7 +156,7 @@ def test_a_matrix_larger_than_a_chunk_is_packed_whole(tier):
 
 
 @pytest.mark.parametrize("type", [Q4_0, Q8_0, Q4_K], ids=name)
-@pytest.mark.parametrize("tier", BACKENDS)
+@pytest.mark.parametrize("tier", ROUNDING)
 def test_activations_far_outside_half_floats_and_not_finite(tier, type):
     rng = np.random.default_rng(8)
     x = rng.standard_normal((6, 512), np.float32) * np.float32(

@@ -20,7 +20,10 @@ CASES = {
     "f32, bf16 cache": (transformer(Q4_0), {"compute": "f32", "kv": "bf16"}),
     "generic": (transformer(Q4_0), {"tier": "generic"}),
     "gpu": (transformer(Q4_0), {"tier": "gpu"}),
-    "gpu-plain, window": (transformer(Q8_0, window=200), {"tier": "gpu-plain"}),
+    "gpu-plain, int8, window": (
+        transformer(Q8_0, window=200),
+        {"tier": "gpu-plain", "compute": "int8"},
+    ),
 }
 with_any_threads = pytest.mark.parametrize(
     ("case", "threads"),

@@ -16,8 +16,10 @@ from llathe.jit.isa import missing_features
 EVERY_TIER = [tier.name + ":emulated" * bool(missing_features(tier)) for tier in TIERS]
 DEFAULT_TIER = select_tier()[0].name
 # For a test's `tier`, which may also name a GPU. A tier that is forced is tested by itself.
-BACKENDS = [DEFAULT_TIER] if os.environ.get("LLATHE_ISA") else [DEFAULT_TIER, *GPUS]
-TARGETS = BACKENDS if os.environ.get("LLATHE_ISA") else list(dict.fromkeys([*BACKENDS, "generic"]))
+FORCED = bool(os.environ.get("LLATHE_ISA"))
+BACKENDS = [DEFAULT_TIER] if FORCED else [DEFAULT_TIER, "gpu"]
+# These add what processors and adapters with the fewest features run.
+TARGETS = BACKENDS if FORCED else list(dict.fromkeys([DEFAULT_TIER, *GPUS, "generic"]))
 
 # Where each type keeps its half-float scales. Any bits at all are valid in the other bytes.
 SCALES = {
@@ -81,6 +83,8 @@ def transformer(type, *, width=64, heads=6, kv_heads=2, head_size=16, window=Non
 
 def compile_graph(graph, device="cpu", threads=2, tier=None, **settings):
     settings = {"context": 2048, "pages": 256, "max_tokens": 2048} | settings
+    if tier == "gpu-int8":
+        tier, settings = "gpu", {"compute": "int8"} | settings
     if tier in GPUS:
         return open_gpu(tier).compile(graph, Settings(**settings))
     backend = CpuBackend(threads, tier) if device == "cpu" else open_backend(device)

@@ -99,7 +99,19 @@ def test_a_decoding_step_allocates_nothing_and_is_one_pass(gpu, monkeypatch):
     assert made == []
     # Five a layer, the embeddings, two selections of rows, and the output matrix.
     assert [len(dispatches) for (dispatches,) in encoded] == [2 * 5 + 4]
-    assert [size for _, size in read] == [4 * 128 + 4]  # Logits and a serial number.
+    assert [size for _, size, _ in read] == [16 + 4 * 128]  # Receipts and logits.
+
+
+def test_a_step_that_was_not_the_expected_one_is_still_right(gpu):
+    """After a decoding step the next is prepared, for the same pages and the next position."""
+    with compile_on(gpu) as program:
+        want = run_in_chunks(program, TOKENS[:8], pages=[0])
+        run_in_chunks(program, TOKENS[8:16], pages=[1])
+        for position, page, copies in [(3, 0, []), (4, 0, []), (4, 0, []), (5, 2, [(0, 2)])]:
+            got = program.run(Batch.of([Span([TOKENS[position]], position, [page])], copies))
+            np.testing.assert_array_equal(got[0], want[position])
+        other = program.run(Batch.of([Span([TOKENS[14]], 6, [1])]))
+        np.testing.assert_array_equal(other, run_in_chunks(program, TOKENS[8:15])[6:])
 
 
 def test_a_long_step_is_many_submissions_and_stops_between_them(gpu, monkeypatch):
@@ -124,18 +136,25 @@ def test_a_long_step_is_many_submissions_and_stops_between_them(gpu, monkeypatch
         )
 
 
-@pytest.mark.parametrize(("work", "dropped"), [(2**33, 0), (1, 0), (1, 5)])
+@pytest.mark.parametrize(("work", "dropped"), [(2**33, 0), (2**33, 1), (2**33, 2), (1, 0), (1, 5)])
 def test_a_submission_that_is_silently_dropped_is_an_error(gpu, monkeypatch, work, dropped):
-    """A step is one submission, or with little work allowed, many."""
+    """A step is three submissions, or with little work allowed, many."""
     from llathe.backends.gpu import runner
 
     monkeypatch.setattr(runner, "FIRST_SUBMISSION_WORK", work)
     monkeypatch.setattr(runner, "SUBMISSION_SECONDS", 0)
+    monkeypatch.setattr(runner, "LEAST_END", 1)
     monkeypatch.setattr(gpu.device, "lost", False)
     submit, numbers = gpu.device.submit, itertools.count()
+
+    def nothing():
+        return gpu.device.encode().finish()
+
     with compile_on(gpu) as program:
         program.run(ONE_TOKEN)
-        monkeypatch.setattr(gpu.device, "submit", lambda x: next(numbers) == dropped or submit(x))
+        monkeypatch.setattr(
+            gpu.device, "submit", lambda x: submit(nothing() if next(numbers) == dropped else x)
+        )
         with pytest.raises(LlatheError, match="was lost or reset"):
             program.run(Batch.of([Span([2], 1, [0])]))
 
@@ -146,8 +165,8 @@ def test_a_submission_that_is_silently_dropped_is_an_error(gpu, monkeypatch, wor
 )
 def test_a_step_is_cut_evenly_and_in_whole_tiles(gpu, most, want):
     with compile_on(gpu) as program:
-        program._runner._most_tokens = most
-        pieces = program._runner.pieces(Batch.of([Span([1] * 512, 0, range(4))]))
+        program._runner.workspace._most_tokens = most
+        pieces = program._runner.workspace.pieces(Batch.of([Span([1] * 512, 0, range(4))]))
         assert [len(piece.tokens) for piece in pieces] == want
 
 
@@ -191,11 +210,11 @@ def test_timestamps_that_are_all_zero_are_an_error(gpu, monkeypatch):
 
 
 def test_sequences_that_find_no_room_to_be_split_get_the_same_bits(gpu, monkeypatch):
-    from llathe.backends.gpu import runner
+    from llathe.backends.gpu import workspace
 
     with compile_on(gpu) as program:
         want = run_in_chunks(program, TOKENS)[-1]
-        monkeypatch.setattr(runner, "PARTIAL_BYTES", 1500)
+        monkeypatch.setattr(workspace, "PARTIAL_BYTES", 1500)
         batch = Batch.of([Span(TOKENS[-1:], 299, range(3))] * 2)
         np.testing.assert_array_equal(program.run(batch), [want, want])
         assert [timing.name for timing in program.profile(batch)].count("attention") == 4

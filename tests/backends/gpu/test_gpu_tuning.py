@@ -13,16 +13,17 @@ EXHAUSTIVE = pytest.mark.exhaustive
 
 
 def compile_graph(graph, **settings):
-    return open_gpu().compile(graph, Settings(1024, 8, **settings))
+    return open_gpu().compile(graph, Settings(1024, 128, **settings))
 
 
 def with_each_candidate(program, run):
     """What `run` gives with every problem's first tile, with its second, and so on."""
-    tuning, results = program._runner.tuning, []
+    tuning, results = program._runner.workspace.tuning, []
     tuning.chosen.clear()
     while not results or len(results) < max(map(len, tuning.candidates.values())):
         tuning.trying = len(results)
-        program._runner._forget()
+        program._runner.workspace.unbind()
+        program._runner._encoded.clear()
         results.append(run())
     return results
 
@@ -71,7 +72,7 @@ def test_every_tile_of_a_model_gives_the_same_bits(kv):
 
 
 def test_the_fastest_tile_is_chosen_and_remembered(monkeypatch, tmp_path):
-    from llathe.backends.gpu import runner
+    from llathe.backends.gpu import workspace
 
     device, graph, timed = open_gpu().device, projection(Q8_0), []
 
@@ -85,12 +86,12 @@ def test_the_fastest_tile_is_chosen_and_remembered(monkeypatch, tmp_path):
 
     def tuned(compute="int8"):
         with compile_graph(graph, compute=compute) as program:
-            program._runner.tune(1)
-            tuning = program._runner.tuning
+            program._runner.workspace.tune(1)
+            tuning = program._runner.workspace.tuning
             return [tuning.candidates[x][index].threads for x, index in tuning.chosen.items()]
 
     monkeypatch.setenv("LLATHE_CACHE", str(tmp_path))
-    monkeypatch.setattr(runner, "TRIAL_TOKENS", [1])
+    monkeypatch.setattr(workspace, "TRIAL_TOKENS", [1])
     monkeypatch.setattr(device, "seconds", seconds)
     assert tuned() == [512]
     assert set(timed) == {128, 256, 512, 1024}

@@ -78,7 +78,7 @@ class Device:
             raise self._failure(problem, error) from None
 
     def write(self, buffer: wgpu.GPUBuffer, offset: int, data: bytes | NDArray[Any]) -> None:
-        self._handle.queue.write_buffer(buffer, offset, data)
+        native.write(self._handle, buffer, offset, data)
 
     def pipeline(self, shader: Shader) -> Pipeline:
         if shader not in self._pipelines:
@@ -100,7 +100,7 @@ class Device:
     def compile(self, shaders: Iterable[Shader]) -> None:
         """Make pipelines ahead of their use, on all cores."""
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(self.pipeline, set(shaders) - self._pipelines.keys()))
+            list(pool.map(self.pipeline, {x for x in shaders if x not in self._pipelines}))
 
     def bind(
         self, pipeline: Pipeline, given: bytes, buffers: Iterable[wgpu.GPUBuffer]
@@ -117,12 +117,16 @@ class Device:
             native.record(encoder.begin_compute_pass(), dispatches)
         return encoder
 
-    def submit(self, commands: wgpu.GPUCommandBuffer) -> None:
-        self._handle.queue.submit([commands])
+    def submit(self, commands: wgpu.GPUCommandBuffer) -> int:
+        """The submission's number."""
+        return native.submit(self._handle, commands)
 
-    def read(self, buffer: wgpu.GPUBuffer, size: int) -> memoryview:
-        """Wait for what has been submitted, and copy the start of a READ_BACK buffer."""
-        return native.read(self._handle, buffer, size)
+    def read(self, buffer: wgpu.GPUBuffer, size: int, earlier: Sequence[int] = ()) -> memoryview:
+        """Wait for what has been submitted, and copy the start of a READ_BACK buffer.
+
+        The `earlier` submissions are freed as they end, while the GPU is busy with the rest.
+        """
+        return native.read(self._handle, buffer, size, earlier)
 
     def wait(self) -> None:
         """Until all that was submitted is done."""

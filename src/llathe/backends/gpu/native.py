@@ -34,12 +34,23 @@ def record(encoder: wgpu.GPUComputePassEncoder, dispatches: Iterable[Any]) -> No
     encoder.end()
 
 
+def write(device: wgpu.GPUDevice, buffer: wgpu.GPUBuffer, offset: int, data: Any) -> None:
+    source = ffi.from_buffer(data)
+    libf.wgpuQueueWriteBuffer(device.queue._internal, buffer._internal, offset, source, len(source))
+
+
+def submit(device: wgpu.GPUDevice, commands: wgpu.GPUCommandBuffer) -> int:
+    return int(libf.wgpuQueueSubmitForIndex(device.queue._internal, 1, [commands._internal]))
+
+
 def poll(device: wgpu.GPUDevice) -> None:
     """Wait for all that was submitted."""
     libf.wgpuDevicePoll(device._internal, True, ffi.NULL)
 
 
-def read(device: wgpu.GPUDevice, buffer: wgpu.GPUBuffer, size: int) -> memoryview:
+def read(
+    device: wgpu.GPUDevice, buffer: wgpu.GPUBuffer, size: int, earlier: Iterable[int]
+) -> memoryview:
     """Map a buffer and copy its start. This thread waits, where wgpu's `map` would wake another."""
     ticket, handle = next(_tickets), buffer._internal
     callback = (
@@ -49,6 +60,8 @@ def read(device: wgpu.GPUDevice, buffer: wgpu.GPUBuffer, size: int) -> memoryvie
         ffi.cast("void *", ticket),
     )
     libf.wgpuBufferMapAsync(handle, lib.WGPUMapMode_Read, 0, size, (*callback, ffi.NULL))
+    for submission in earlier:
+        libf.wgpuDevicePoll(device._internal, True, [submission])
     while ticket not in _map_statuses:
         poll(device)
     if _map_statuses.pop(ticket) != lib.WGPUMapAsyncStatus_Success:

@@ -12,6 +12,7 @@ from llathe.backends.gpu.lowering import Lowering
 from llathe.backends.gpu.memory import head_page_bytes
 from llathe.backends.gpu.runner import Runner
 from llathe.backends.gpu.shader import PAGE_SIZE, ceil_div
+from llathe.backends.gpu.workspace import Workspace
 from llathe.backends.program import Program, Settings, Timing
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
@@ -41,9 +42,10 @@ class GpuProgram(Program):
         self._interrupted = threading.Event()
         with device.in_use():
             lowering = Lowering(graph, settings, device)
-            self._runner: Runner | None = Runner(lowering, device, pages, self._interrupted)
-            if device.adapter.kind != "software":
-                self._runner.tune(settings.max_tokens)
+            workspace = Workspace(lowering, device, pages)
+            if device.adapter.kind != "software":  # It compiles too slowly to gain by it.
+                workspace.tune(settings.max_tokens)
+            self._runner: Runner | None = Runner(workspace, device, self._interrupted)
 
     def _run(self, batch: Batch) -> Floats:
         outputs = batch.outputs.tolist()
@@ -68,7 +70,7 @@ class GpuProgram(Program):
             self._interrupted.clear()
             if (runner := self._runner) is None:
                 raise RequestError("the model is closed")
-            return [action(runner, piece) for piece in runner.pieces(batch)]
+            return [action(runner, piece) for piece in runner.workspace.pieces(batch)]
 
     def interrupt(self) -> None:
         self._interrupted.set()

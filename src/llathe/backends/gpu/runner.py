@@ -1,209 +1,108 @@
-"""From a batch to submissions: room for it, its dispatches, and the logits' way back."""
+"""Submits a step's dispatches and reads its logits, keeping the GPU as busy as it can."""
 
 import threading
 import time
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import wgpu
 
-from llathe.backends.gpu.device import READ_BACK, Device, Dispatch
+from llathe.backends.gpu.device import Device, Dispatch
 from llathe.backends.gpu.launch import Launch
-from llathe.backends.gpu.launchers import Matmul
-from llathe.backends.gpu.lowering import Lowering
-from llathe.backends.gpu.memory import Columns, GrowingBuffer, LayerCache, stride_of
-from llathe.backends.gpu.shader import PAGE_SIZE, ceil_div
-from llathe.backends.gpu.step import Step, cut
-from llathe.backends.gpu.tiles import TRIAL_TOKENS
-from llathe.backends.gpu.tuning import Tuning
+from llathe.backends.gpu.memory import stride_of
+from llathe.backends.gpu.shader import PAGE_SIZE
+from llathe.backends.gpu.step import Step
+from llathe.backends.gpu.workspace import RECEIPT_BYTES, Workspace
 from llathe.backends.program import InterruptedStepError
-from llathe.errors import LlatheError
 from llathe.formats.tensor import Floats
-from llathe.graph import Batch, Rows, Span
+from llathe.graph import Batch, Cache
 
 SUBMISSION_SECONDS = 0.1
 """Far from the two seconds after which a system resets its GPU, and soon enough for Ctrl-C."""
 FIRST_SUBMISSION_WORK = 2**33
-DISPATCH_WORK = 2**36
-"""Multiply-adds that a slow laptop's GPU should do in under a second."""
-PARTIAL_BYTES = 2**27
-"""For the results of attention's pages. Sequences that find no room there are not split."""
-FIRST_PAGES = 8
-MOST_ROWS = 2048
-TILE_TOKENS = 64
-"""Steps are cut at multiples of this, so that few of matmul's tiles are ragged."""
-MOST_KEPT_SHAPES = 256
-TRIAL_OUTPUTS = 16
 MOST_DISPATCHES = 2048
 """In a submission, which is as many as one set of timestamps can time."""
-SERIAL_BYTES = 4
+END_SHARE = 8
+"""wgpu's time to submit commands, and to free them, grows with their number. So one in this many of
+a step's dispatches go ahead of the rest and as many behind, and the GPU runs those meanwhile."""
+LEAST_END = 4
 
 
 class Runner:
-    """All that a program has on the device. What refers to buffers lasts until one grows."""
+    """Every submission ends by copying the step's serial number for the host, as a receipt: on
+    Metal, one that failed may look finished, and leave the last step's logits.
+    """
 
-    def __init__(
-        self, lowering: Lowering, device: Device, pages: int, interrupted: threading.Event
-    ) -> None:
-        self._lowering, self._device, self._most_pages = lowering, device, pages
-        self._interrupted, self.tuning = interrupted, Tuning(device)
-        self._logits_stride = stride_of(lowering.logits.width)
-        self._batch = GrowingBuffer(device, "the batch")
-        self._read_back = GrowingBuffer(device, "logits", READ_BACK)
+    def __init__(self, workspace: Workspace, device: Device, interrupted: threading.Event) -> None:
+        self.workspace, self._device, self._interrupted = workspace, device, interrupted
         self._serial = 0
-        self._groups: dict[Hashable, wgpu.GPUBindGroup] = {}
-        self._kept: dict[Hashable, list[Dispatch]] = {}
-        self._encoded: dict[Hashable, wgpu.GPUCommandBuffer] = {}
         self._submission_work: float = FIRST_SUBMISSION_WORK
-        self._query_bytes = max((shape.query_bytes for shape in lowering.shapes), default=1)
-        runs = (
-            launcher.part.runs for launcher in lowering.launchers if isinstance(launcher, Matmul)
-        )
-        self._prepared_bytes = 128 * max(runs, default=0) + 16
-        self._most_tokens = self._most_rows("tokens")
-        self._most_outputs = self._most_rows("outputs")
-
-    def pieces(self, batch: Batch) -> Iterator[Batch]:
-        """So few rows each that activations fit their bindings, and no dispatch takes long."""
-        size, depth = len(batch.tokens), max(batch.positions.tolist()) + 1
-        # A query's float, which is four bytes, takes two multiply-adds for each key.
-        tokens = min(self._most_tokens, 2 * DISPATCH_WORK // (depth * self._query_bytes) or 1)
-        if size <= tokens and len(batch.outputs) <= self._most_outputs:
-            yield batch
-            return
-        start = 0
-        while start < size:
-            too_many = batch.outputs[batch.outputs >= start][self._most_outputs :]
-            stop = min([start + even_piece(size - start, tokens), *too_many.tolist()])
-            yield cut(batch, start, stop)
-            start = stop
+        self._expected: dict[Hashable, Step] = {}
+        self._encoded: dict[Hashable, list[wgpu.GPUCommandBuffer]] = {}
 
     def run(self, batch: Batch) -> Floats:
-        step, device, logits = self._upload(batch), self._device, self._lowering.logits
-        dispatches, size = self._dispatches(step), 4 * self._logits_stride * len(batch.outputs)
-        commands, last = self._encoded.pop(step.shape, None), dispatches
-        if not commands:
+        step, workspace = self._upload(batch), self.workspace
+        size, whole = workspace.logit_bytes(step), True
+        if encoded := self._encoded.pop(step.shape, None):
+            submissions = [self._device.submit(commands) for commands in encoded]
+        else:
+            dispatches = workspace.dispatches(step)
             last = self._run_all_but_last(dispatches)
-            commands = self._encode(last, size)
-        device.submit(commands)
-        # A decoding step is most likely followed by its like. Encode that while the GPU is busy.
-        repeats = len(last) == len(dispatches) and len(batch.outputs) == len(batch.tokens)
-        self._encoded = {step.shape: self._encode(dispatches, size)} if repeats else {}
-        rows = np.frombuffer(self._read(size), np.float32)
+            submissions = [self._device.submit(commands) for commands in self._encode(last, size)]
+            whole = len(last) == len(dispatches)
+        self._expected, self._encoded = {}, {}
+        if whole and len(batch.outputs) == len(batch.tokens):
+            self._prepare_next(batch, step)
+        rows = np.frombuffer(self._read(submissions, size), np.float32)
         self._check_interrupt()
-        return rows.reshape(-1, self._logits_stride)[:, : logits.width]
+        return rows.reshape(-1, stride_of(workspace.vocabulary))[:, : workspace.vocabulary]
 
     def time(self, batch: Batch) -> list[tuple[Launch, float]]:
-        launches = self._launches(self._upload(batch))
-        dispatches, seconds = [self._bind(launch) for launch in launches], list[float]()
+        step, seconds = self._upload(batch), list[float]()
+        dispatches = self.workspace.dispatches(step)
         while len(seconds) < len(dispatches):
             seconds += self._device.time(self._submission(dispatches[len(seconds) :]))
             self._check_interrupt()
-        return list(zip(launches, seconds, strict=True))
-
-    def tune(self, most_tokens: int) -> None:
-        """Tune every problem that a few sizes of step meet. This overwrites the first pages."""
-        pages = range(min(FIRST_PAGES, self._most_pages))
-        end = len(pages) * PAGE_SIZE
-        for size in TRIAL_TOKENS:
-            tokens = min(size, most_tokens, self._most_tokens, end)
-            outputs = min(tokens, TRIAL_OUTPUTS, self._most_outputs)
-            step = self._upload(Batch.of([Span([0] * tokens, end - tokens, pages, outputs)]))
-            self.tuning.tune(partial(self._launches, step), self._bind)
-        self._forget()
-
-    def _most_rows(self, rows: Rows) -> int:
-        sizes = [4 * stride_of(x.width) for x in self._lowering.activations if x.rows == rows]
-        most = (self._device.binding_bytes - SERIAL_BYTES) // max(
-            self._query_bytes, self._prepared_bytes, *sizes
-        )
-        for launcher in self._lowering.launchers:
-            if isinstance(launcher, Matmul) and launcher.rows == rows:
-                most = min(most, DISPATCH_WORK // launcher.part.size)
-        return max(1, min(most, MOST_ROWS))
+        return list(zip(self.workspace.launches(step), seconds, strict=True))
 
     def _upload(self, batch: Batch) -> Step:
-        """Make room for a batch, and send it."""
-        lowering, room = self._lowering, min(PARTIAL_BYTES, self._device.binding_bytes)
-        step = Step(batch, lowering.rotaries, lowering.shapes, room)
-        for buffer, size in (
-            (self._batch, step.words.nbytes),
-            (self._read_back, 4 * self._logits_stride * len(batch.outputs) + SERIAL_BYTES),
-            (lowering.turned, self._query_bytes * len(batch.tokens)),
-            (lowering.prepared, self._prepared_bytes * len(batch.tokens)),
-            (lowering.partials, step.partial_bytes),
-            *(
-                (own, 4 * stride_of(x.width) * step.rows[x.rows])
-                for x, own in lowering.activations.items()
-            ),
-        ):
-            if buffer.handle.size < size:
-                self._forget()
-                buffer.grow(size)
-        for layer in lowering.layers:
-            if layer.pages < step.pages[layer.cache]:
-                self._grow(layer, step.pages[layer.cache])
+        if step := self._expected.pop(_all_but_tokens(batch), None):
+            step.replace_tokens(batch.tokens)
+        elif not self.workspace.holds(step := self.workspace.step(batch)):
+            self._expected, self._encoded = {}, {}
+            self.workspace.make_room(step)
         step.words[0] = self._next_serial()
-        self._device.write(self._batch.handle, 0, step.words)
+        self._device.write(self.workspace.batch.handle, 0, step.words)
         return step
 
-    def _grow(self, layer: LayerCache, pages: int) -> None:
-        """With room to spare, if there is memory for that."""
-        self._forget()
-        with suppress(LlatheError):
-            layer.grow(min(self._most_pages, max(FIRST_PAGES, pages * 3 // 2)))
-        if layer.pages < pages:
-            layer.grow(pages)
+    def _prepare_next(self, batch: Batch, step: Step) -> None:
+        """While the GPU is busy: a decoding step is likely to be followed by its like."""
+        workspace, positions = self.workspace, batch.positions + 1
+        if len(batch.spans) == len(positions) and (positions % PAGE_SIZE).all():
+            none = batch.copies[:0]
+            following = replace(batch, positions=positions, copies=none, window_copies=none)
+            if workspace.holds(expected := workspace.step(following)):
+                self._expected[_all_but_tokens(following)] = step = expected
+        commands = self._encode(workspace.dispatches(step), workspace.logit_bytes(step))
+        self._encoded[step.shape] = list(commands)
 
     def _next_serial(self) -> int:
         """Never zero, which is what a new buffer holds."""
         self._serial = self._serial % (2**32 - 1) + 1
         return self._serial
 
-    def _forget(self) -> None:
-        self._groups, self._kept, self._encoded = {}, {}, {}
-
-    def _dispatches(self, step: Step) -> list[Dispatch]:
-        if step.shape not in self._kept:
-            if len(self._kept) == MOST_KEPT_SHAPES:
-                self._kept.clear()
-            self._kept[step.shape] = [self._bind(launch) for launch in self._launches(step)]
-        return self._kept[step.shape]
-
-    def _launches(self, step: Step) -> list[Launch]:
-        launches = (
-            each
-            for launcher in self._lowering.launchers
-            for each in launcher.launches(step, self.tuning)
-        )
-        return [launch for launch in launches if all(launch.grid)]
-
-    def _bind(self, launch: Launch) -> Dispatch:
-        pipeline = self._device.pipeline(launch.shader)
-        arguments = launch.arguments | {"batch": self._batch}
-        given = pipeline.source.pack_given(arguments)
-        buffers = [self._handle(arguments[name]) for name in pipeline.source.buffers]
-        if (key := (pipeline, given, *buffers)) not in self._groups:
-            self._groups[key] = self._device.bind(pipeline, given, buffers)
-        return Dispatch(pipeline.handle, self._groups[key], launch.grid, launch.work)
-
-    def _handle(self, argument: Any) -> wgpu.GPUBuffer:
-        buffer = self._lowering.memory[argument.of] if isinstance(argument, Columns) else argument
-        return buffer.handle if isinstance(buffer, GrowingBuffer) else buffer
-
     def _run_all_but_last(self, dispatches: list[Dispatch]) -> list[Dispatch]:
-        """A long step goes in several submissions, each sized by the pace of the one before."""
+        """A long step goes in several parts, each sized by the pace of the one before."""
         while len(first := self._submission(dispatches)) < len(dispatches):
-            commands, start = self._encode(first, 0), time.perf_counter()
-            self._device.submit(commands)
-            self._read(0)
+            commands, start = self._commands(first, receipt=0), time.perf_counter()
+            self._read([self._device.submit(commands)], 0)
             pace = sum(dispatch.work for dispatch in first) / (time.perf_counter() - start)
             self._submission_work = max(pace * SUBMISSION_SECONDS, self._submission_work / 2)
             self._check_interrupt()
-            self._device.write(self._batch.handle, 0, np.array([self._next_serial()], np.uint32))
+            serial = np.array([self._next_serial()], np.uint32)
+            self._device.write(self.workspace.batch.handle, 0, serial)
             dispatches = dispatches[len(first) :]
         return dispatches
 
@@ -216,34 +115,39 @@ class Runner:
                 return dispatches[:count]
         return dispatches
 
-    def _encode(self, dispatches: list[Dispatch], size: int) -> wgpu.GPUCommandBuffer:
-        """It ends by copying `size` bytes of logits for the host, and then the serial number."""
-        encoder, logits = (
-            self._device.encode(dispatches),
-            self._handle(Columns(self._lowering.logits)),
-        )
-        read_back = self._read_back.handle
+    def _encode(self, dispatches: list[Dispatch], size: int) -> Iterator[wgpu.GPUCommandBuffer]:
+        """Commands to submit with no wait between them. They copy `size` bytes of logits."""
+        count, end = len(dispatches), len(dispatches) // END_SHARE
+        bounds = [0, end, count - end, count] if end >= LEAST_END else [0, count]
+        for receipt, (start, stop) in enumerate(pairwise(bounds)):
+            yield self._commands(dispatches[start:stop], receipt, size if stop == count else 0)
+
+    def _commands(
+        self, dispatches: list[Dispatch], receipt: int, size: int = 0
+    ) -> wgpu.GPUCommandBuffer:
+        workspace, encoder = self.workspace, self._device.encode(dispatches)
+        read_back = workspace.read_back.handle
         if size:
-            encoder.copy_buffer_to_buffer(logits, 0, read_back, 0, size)
-        encoder.copy_buffer_to_buffer(self._batch.handle, 0, read_back, size, SERIAL_BYTES)
+            encoder.copy_buffer_to_buffer(
+                workspace.logits.handle, 0, read_back, RECEIPT_BYTES, size
+            )
+        encoder.copy_buffer_to_buffer(workspace.batch.handle, 0, read_back, 4 * receipt, 4)
         return encoder.finish()
 
-    def _read(self, size: int) -> memoryview:
-        """On Metal a submission that failed may look finished, and leave the last one's logits."""
-        data = self._device.read(self._read_back.handle, size + SERIAL_BYTES)
-        if int.from_bytes(data[size:], "little") != self._serial:
+    def _read(self, submissions: list[int], size: int) -> memoryview:
+        read_back = self.workspace.read_back.handle
+        data = self._device.read(read_back, RECEIPT_BYTES + size, submissions[-2:-1])
+        receipts = data[: 4 * len(submissions)].cast("I").tolist()
+        if receipts != [self._serial] * len(submissions):
             raise wgpu.GPUError("the device is lost: it dropped a submission")
-        return data[:size]
+        return data[RECEIPT_BYTES:]
 
     def _check_interrupt(self) -> None:
         if self._interrupted.is_set():
             raise InterruptedStepError
 
 
-def even_piece(rows: int, most: int) -> int:
-    """The first of a few like pieces of up to `most` rows, in whole tiles if one fits."""
-    if rows <= most:
-        return rows
-    unit = TILE_TOKENS if most >= TILE_TOKENS else 1
-    pieces = ceil_div(rows, most // unit * unit)
-    return unit * ceil_div(rows, pieces * unit)
+def _all_but_tokens(batch: Batch) -> Hashable:
+    arrays = [batch.positions, batch.starts, batch.page_starts, batch.outputs]
+    arrays += [part(cache) for cache in Cache for part in (batch.pages_in, batch.copies_in)]
+    return tuple([array.tobytes() for array in arrays])

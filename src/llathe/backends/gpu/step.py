@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from llathe.backends.gpu.shader import PAGE_SIZE, ceil_div
+from llathe.backends.gpu.shader import PAGE_SIZE, Section, ceil_div
 from llathe.graph import Batch, Cache, Rotary, SpanRows
+from llathe.graph.batch import Integers
 from llathe.plan import AttentionShape, query_tiles
 
 SPLIT_TOKENS = 32
@@ -93,6 +94,10 @@ class Step:
         ]
         starts = list(accumulate(map(len, sections), initial=len(sections) + 2))
         self.words = np.concatenate([[0], starts, *sections], dtype=np.uint32, casting="unsafe")
+
+    def replace_tokens(self, tokens: Integers) -> None:
+        start = self.words[1 + Section.TOKENS]
+        self.words[start : start + len(tokens)] = tokens
 
     def _divide(self, batch: Batch, shape: ChunkedShape, room: int) -> tuple[TaskList, TaskList]:
         """Into tasks that go through all their pages, and tasks that are split by page, whose
