@@ -5,8 +5,8 @@ import pytest
 from support.assembly import (
     SYSTEMS,
     inner_loops,
+    matmul_blocking,
     matmul_kernel,
-    matmul_plan,
     model_kernels,
     undefined_symbols,
 )
@@ -82,7 +82,7 @@ def test_a_weight_types_kernels(tier, system, type):
     tier, layout = find_tier(tier), LAYOUTS[type]
     check(matmul_kernel(tier, type, 64), system, prompt)
     check(matmul_kernel(tier, type, 1), system, decoding)
-    check(matmul_plan(tier, layout).preparer(4096), system)
+    check(matmul_blocking(tier, layout).preparer(4096), system)
     check(pack.specialize(tier, layout=layout), system)
     check(embed.specialize(tier, layout=layout, blocks=4, scale=1.0), system)
 
@@ -132,7 +132,7 @@ def test_matmul_nbits_kernels(tier, system, compute):
         blockwise(8, 64, 0),
         blockwise(8, 256, 4),
     ):
-        plan = matmul_plan(find_tier(tier), layout, compute)
+        plan = matmul_blocking(find_tier(tier), layout, compute)
         check(plan.preparer(4096), system)
         for tokens in (1, 64):
             variant = Matmul(plan, "tokens", pairs=1).for_rows(tokens).variant

@@ -7,9 +7,9 @@ import pytest
 
 from llathe.backends.cpu.calls import Call
 from llathe.backends.cpu.launchers import ByRow
-from llathe.backends.cpu.pool import Pool
+from llathe.backends.cpu.pool import ThreadPool
 from llathe.backends.cpu.step import Step
-from llathe.backends.cpu.table import Table
+from llathe.backends.cpu.table import LaunchTable
 from llathe.graph import Batch, Span
 from llathe.jit import Pointer, Value, Work, address_of, i64, kernel, select_tier
 from llathe.plan import Buffer
@@ -41,11 +41,13 @@ def test_a_call_runs_as_many_items_as_an_earlier_one_says_within_its_bound(threa
     counting, adding = (ByRow(each.specialize(TIER), "tokens") for each in (write_count, add_up))
     calls = [
         Call("count", counting, {"count": count, "out": counts}),
-        Call("counted", adding, {**terms, "item_count": counts, "out": result}),
+        Call("counted", adding, terms | {"out": result}, item_count=counts),
         Call("all", adding, {"a": 10**6, "out": result}),
     ]
-    table, out = Table(calls, result, ROWS, int), np.zeros(ROWS, np.int64)
+    with pytest.raises(ValueError, match="no earlier call writes the item count of counted"):
+        LaunchTable(calls[1:], result, ROWS, int)
+    table, out = LaunchTable(calls, result, ROWS, int), np.zeros(ROWS, np.int64)
     step = Step(Batch.of([Span([0] * ROWS, 0, [0])]), threads, partials=0)
-    with closing(Pool(TIER, threads)) as pool:
+    with closing(ThreadPool(TIER, threads)) as pool:
         pool.run(table.for_step(step, address_of(out)))
     assert out.tolist() == [10**6 + 2**13 - 1] * done + [10**6] * (ROWS - done)

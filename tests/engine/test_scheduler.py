@@ -15,7 +15,7 @@ PAGE, CONTEXT = 4, 40
 class Rig:
     def __init__(self, pages=100, budget=100, max_tokens=8, max_outputs=8, window=None):
         sizes = (pages, PAGE, budget)
-        self.pool = WindowedPagePool(*sizes, window) if window else PagePool(*sizes)
+        self.pool = WindowedPagePool(*sizes, window, 5) if window else PagePool(*sizes)
         self.scheduler = Scheduler(self.pool, max_tokens, max_outputs)
         self.window, self.cache, self.window_cache = window, {}, {}
 
@@ -74,10 +74,12 @@ class Rig:
         assert Counter(tree) == Counter(page for page in (*users, *pool._cached) if page.tokens)
         if self.window:
             tables = (sequence.pages for sequence in self.scheduler.running)
-            holders = Counter(page for table in tables for page in table[table.passed :])
-            assert holders == pool._holders
-            assert Counter([*holders, *pool._endings, *pool._passed]) == Counter([*pool._numbers])
-            numbers = [*pool._numbers.values(), *pool._freed_numbers]
+            holders = Counter(page for table in tables for page in table[table.first_window_page :])
+            assert holders == pool._ref_counts
+            assert Counter([*holders, *pool._at_resume_points, *pool._out_of_window]) == Counter(
+                [*pool._window_page_of]
+            )
+            numbers = [*pool._window_page_of.values(), *pool._freed_window_pages]
             assert sorted(numbers) == list(range(len(numbers))) and len(numbers) <= pool.size
 
 
@@ -191,7 +193,7 @@ def test_a_window_holds_the_same_few_pages_however_long_a_conversation_grows():
         known, tokens = len(tokens), tokens + random.choices(range(99), k=random.randint(1, 90))
         assert rig.finish(tokens) == known
     assert len(rig.cache) > 600
-    # The window, its margin, a chunk that starts within a page, and the passed pages' share.
+    # The window, its margin, a chunk that starts within a page, and a quarter of the budget.
     assert len(rig.window_cache) <= 3 + MARGIN_PAGES + 3 + 20 // 4
 
 
@@ -228,6 +230,45 @@ def test_a_long_prompt_does_not_evict_the_windows_of_other_conversations():
     for tokens in (*chats, [9] * 900):
         rig.finish(tokens)
     assert [rig.finish([*tokens, 8]) for tokens in chats] == [30] * 5
+
+
+def test_a_conversation_longer_than_the_budget_outlasts_the_requests_between_its_turns():
+    rig, chat = Rig(pages=1000, budget=20, window=3 * PAGE), list(range(500))
+    for tokens in (chat, [-1] * 50, [-2] * 60, [-3] * 40):
+        rig.finish(tokens)
+    assert rig.finish([*chat, 8]) == 500
+
+
+def test_a_prompts_window_outlasts_its_answer_when_the_budget_is_less_than_a_window():
+    rig = Rig(pages=1000, budget=5, window=8 * PAGE)
+    sequence = rig.add(range(120))
+    while len(sequence.tokens) < 240:
+        rig.step()
+        sequence.tokens += [7] * (not sequence.pending)
+    rig.scheduler.remove(sequence)
+    assert rig.finish([*range(120), 8, 8]) == 120
+
+
+def test_a_shared_start_that_was_missed_once_is_kept_from_then_on():
+    rig, system = Rig(pages=1000, budget=20, window=3 * PAGE), list(range(64))
+    cached = []
+    for n in range(1, 6):
+        cached.append(rig.finish([*system, *[-n] * 80]))
+        rig.finish([*system, *[-n] * 160])
+    assert cached == [0, 0, 64, 64, 64]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_windows_never_take_more_memory_than_whole_caches_would(seed):
+    random, budget, longest = Random(seed), 1 + 3 * seed, 0
+    rig, tokens = Rig(pages=1000, budget=budget, window=random.randint(1, 30)), []
+    for _ in range(30):
+        tokens = tokens[: random.randint(0, 100)] + random.choices(
+            range(99), k=random.randint(1, 99)
+        )
+        rig.finish(tokens)
+        longest = max(longest, len(tokens))
+    assert len(rig.cache) + 5 * len(rig.window_cache) <= 6 * (budget + longest // PAGE + 2)
 
 
 def test_repeating_a_request_keeps_no_second_copy():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.gpu import require_gpu
-from support.tiny import write_tiny_gguf
+from support.tiny import write_tiny_gemma3
 
 import llathe
 from llathe.engine.state import windows
@@ -13,31 +13,13 @@ GREEDY = {"max_tokens": 4, "temperature": 0, "logprobs": True, "ignore_eos": Tru
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    """Gemma 3's layout: five windowed layers, and then one that sees everything."""
-    settings = {"block_count": 6, "context_length": 8192, "embedding_length": 64}
-    settings |= {"feed_forward_length": 96, "attention.head_count": 2}
-    settings |= {"attention.head_count_kv": 1, "attention.sliding_window": 100}
-    settings |= {"attention.key_length": 16, "attention.layer_norm_rms_epsilon": 1e-5}
-    metadata = {f"gemma3.{key}": value for key, value in settings.items()}
-    norms = {"attn_q_norm": 16, "attn_k_norm": 16, "post_attention_norm": 64, "post_ffw_norm": 64}
-    tensors = {
-        f"blk.{layer}.{name}.weight": np.ones(size, np.float32)
-        for layer in range(6)
-        for name, size in norms.items()
-    }
-    return write_tiny_gguf(
-        tmp_path_factory.mktemp("windows") / "tiny.gguf",
-        layers=6,
-        heads=2,
-        kv_heads=1,
-        metadata=metadata | {"general.architecture": "gemma3"},
-        tensors=tensors,
-    )
+    path = tmp_path_factory.mktemp("windows") / "tiny.gguf"
+    return write_tiny_gemma3(path, layers=6, heads=2, head_size=16, window=100, context=8192)
 
 
 @pytest.mark.parametrize(("device", "length"), [("cpu", 1500), ("reference", 400), ("gpu", 780)])
 def test_pages_that_are_given_back_change_no_answer(path, monkeypatch, device, length):
-    monkeypatch.setattr(windows, "PASSED_SHARE", 1000)  # So that short prompts reuse pages.
+    monkeypatch.setattr(windows, "OUT_OF_WINDOW_FRACTION", 0)  # So that short prompts reuse pages.
     if device == "gpu":
         require_gpu()
     first = np.random.default_rng(0).integers(0, 256, length).tolist()
@@ -47,7 +29,7 @@ def test_pages_that_are_given_back_change_no_answer(path, monkeypatch, device, l
         with llathe.load(path, device=device, batch_size=64, cache_mib=1) as model:
             engine, program = model.engine, model.engine._program
             if not windowed:  # Then every layer keeps every position.
-                program.window = None
+                program.states = []
                 engine._reset()
             batches.clear()
             program.run = lambda batch, run=program.run: (batches.append(batch), run(batch))[1]

@@ -109,7 +109,7 @@ def test_tiles_and_costs_agree_with_the_mask(seed):
     assert [query for each in queries for query in each] == list(range(span.length * group))
     for tile, own in zip(tiles, queries, strict=True):
         pages = {key // 4 for query in own for key in seen[query // group]}
-        assert pages == set(range(tile.first_page, tile.first_page + tile.pages))
-    cost = Cost(1000, 100, values_per_key=3, products_per_key=5, window=window)
+        assert pages == set(range(tile.first_page, tile.first_page + tile.page_count))
+    cost = Cost(1000, 100, elements_per_key=3, multiply_adds_per_key=5, window=window)
     assert cost.bytes([span], 2) == 1000 + 6 * len(set().union(*seen))
     assert cost.multiply_adds(2, [span]) == 200 + 5 * sum(map(len, seen))

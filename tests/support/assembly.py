@@ -10,7 +10,7 @@ from llathe.backends import Settings
 from llathe.backends.cpu import variants
 from llathe.backends.cpu.kernels.attention import attend
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
-from llathe.backends.cpu.launchers import Matmul, MatmulPlan
+from llathe.backends.cpu.launchers import Matmul, MatmulBlocking
 from llathe.backends.cpu.weights import Packing
 from llathe.formats.tensor import F32
 
@@ -19,12 +19,12 @@ SYSTEMS = {"linux": "unknown-linux-gnu", "macos": "apple-darwin", "windows": "pc
 _BRANCH = re.compile(r"(?:j\w+|b|b\.\w+|[ct]bn?z)\s.*?([.\w]*BB\w+)$")
 
 
-def matmul_plan(tier, layout, compute="auto"):
-    return MatmulPlan.of(tier, Packing.of(tier, layout, 4096, 4096), compute)
+def matmul_blocking(tier, layout, compute="auto"):
+    return MatmulBlocking.of(tier, Packing.of(tier, layout, 4096, 4096), compute)
 
 
 def matmul_kernel(tier, type_name, tokens, compute="auto"):
-    plan = matmul_plan(tier, LAYOUTS[type_name], compute)
+    plan = matmul_blocking(tier, LAYOUTS[type_name], compute)
     return Matmul(plan, "tokens", pairs=1).for_rows(tokens).variant
 
 

@@ -130,3 +130,21 @@ def write_tiny_gguf(
     writer.write_tensors_to_file()
     writer.close()
     return first
+
+
+def write_tiny_gemma3(path, *, layers, heads, head_size, window, context):
+    """Five layers in six have a sliding window."""
+    settings = {"block_count": layers, "context_length": context, "embedding_length": 64}
+    settings |= {"feed_forward_length": 96, "attention.head_count": heads}
+    settings |= {"attention.head_count_kv": 1, "attention.sliding_window": window}
+    settings |= {"attention.key_length": head_size, "attention.layer_norm_rms_epsilon": 1e-5}
+    metadata = {f"gemma3.{key}": value for key, value in settings.items()}
+    metadata["general.architecture"] = "gemma3"
+    norms = {"attn_q": head_size, "attn_k": head_size, "post_attention": 64, "post_ffw": 64}
+    tensors = {
+        f"blk.{layer}.{name}_norm.weight": np.ones(size, np.float32)
+        for layer in range(layers)
+        for name, size in norms.items()
+    }
+    shape = {"layers": layers, "heads": heads, "kv_heads": 1, "head_size": head_size}
+    return write_tiny_gguf(path, **shape, metadata=metadata, tensors=tensors)

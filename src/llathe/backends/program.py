@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple, Protocol, Self
 
 from llathe.errors import ModelError, RequestError
 from llathe.formats.tensor import Floats
-from llathe.graph import Batch, Graph, Paged, Recurrent, Window
+from llathe.graph import Batch, Graph, Paged, Recurrent
 
 COMPUTE_MODES = ("auto", "int8", "f32")
 KV_BYTES_PER_VALUE = {"f16": 2.0, "bf16": 2.0, "q8_0": 34 / 32, "f32": 4.0}
@@ -39,7 +39,7 @@ class Settings:
 
     def bytes_per_position(self, graph: Graph) -> int:
         """What the KV cache takes for one token that every window still covers."""
-        values = sum(state.values for state in graph.states if isinstance(state, Paged))
+        values = sum(state.elements_per_token for state in graph.states if isinstance(state, Paged))
         return round(values * KV_BYTES_PER_VALUE[self.kv])
 
 
@@ -74,7 +74,7 @@ class Limits:
 class Program(ABC):
     """A compiled model with its KV cache. One thread at a time may call `run`.
 
-    `window` is the longest of its sliding windows, if it has any.
+    `states` says what its layers keep for each sequence.
     """
 
     page_size: ClassVar[int]
@@ -83,7 +83,7 @@ class Program(ABC):
         if any(isinstance(state, Recurrent) for state in graph.states):
             raise ModelError("the model has recurrent layers, whose state no back end keeps")
         self.settings = settings
-        self.window = max((x.size for x in graph.states if isinstance(x, Window)), default=None)
+        self.states = graph.states
         self._vocabulary = graph.table_rows("token") or 0
         self._context = min(settings.context, graph.table_rows("position") or settings.context)
 

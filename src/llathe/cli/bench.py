@@ -11,8 +11,8 @@ from llathe.cli import options
 from llathe.cli.options import number_list
 from llathe.errors import RequestError
 from llathe.measure.bench import SHARE_COLUMNS, SUITE, Workload, bench, columns, label
-from llathe.measure.limits import measure_limits
 from llathe.measure.rig import Setup
+from llathe.measure.roofline import measure_limits
 from llathe.measure.tables import Format, Table
 
 Lists = list[str] | None

@@ -12,8 +12,8 @@ from llathe.backends.program import Limits
 from llathe.cli import bench, options
 from llathe.cli.options import number_list
 from llathe.errors import RequestError
-from llathe.measure.limits import measure_limits
 from llathe.measure.profile import COLUMNS, Profile, Workload, chrome_trace, operators, profile
+from llathe.measure.roofline import measure_limits
 from llathe.measure.tables import Format, Table
 
 

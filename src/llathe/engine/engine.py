@@ -17,8 +17,7 @@ from llathe.engine.scheduling.chunking import SOLO_CHUNK_FACTOR, ChunkSizer
 from llathe.engine.scheduling.scheduler import Scheduler
 from llathe.engine.scheduling.time_slicing import TimeSlicer
 from llathe.engine.scheduling.watchdog import RETRY_SECONDS, Watchdog
-from llathe.engine.state.pages import PagePool
-from llathe.engine.state.windows import WindowedPagePool
+from llathe.engine.state.windows import make_pool
 from llathe.engine.status import Counters, Progress, Status
 from llathe.engine.stream import Stream
 from llathe.engine.validation import check_request
@@ -60,11 +59,8 @@ class Engine:
 
     def _reset(self) -> None:
         settings = self._program.settings
-        sizes, window = (
-            (settings.pages, self._program.page_size, self._cache_budget),
-            self._program.window,
-        )
-        self._pool = WindowedPagePool(*sizes, window) if window else PagePool(*sizes)
+        sizes = (settings.pages, self._program.page_size, self._cache_budget)
+        self._pool = make_pool(self._program.states, *sizes)
         self._scheduler = Scheduler(self._pool, settings.max_tokens, self._max_outputs)
         self._chunk_sizer, self._watchdog = (
             ChunkSizer(settings.max_tokens),

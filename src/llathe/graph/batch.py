@@ -40,14 +40,15 @@ class SpanRows(NamedTuple):
     first_row: int
     length: int
     position: int
-    table: int
+    table_offset: int
 
 
 @dataclass(frozen=True)
 class Batch:
     """The tokens and positions [rows] of all sequences, with their page (block) tables.
 
-    Sequence s owns rows starts[s]:starts[s + 1] and pages[page_starts[s]:page_starts[s + 1]].
+    Sequence s owns rows starts[s]:starts[s + 1] (vLLM's `query_start_loc`), and its page table is
+    pages[page_starts[s]:page_starts[s + 1]].
 
     `outputs` lists the rows whose logits are wanted. `copies` [n, 2] holds (from, to) pairs of
     pages, which are copied whole and in order before anything else happens. `window_pages` and
@@ -102,10 +103,10 @@ class Batch:
         return self.window_copies
 
     def written_pages(self, cache: Cache, page_size: int) -> list[int]:
-        """The page that each token's key and value go to."""
+        """The page that each token's key and value go to: vLLM's slot mapping, by page."""
         pages = self.pages_in(cache).tolist()
         return [
-            pages[span.table + position // page_size]
+            pages[span.table_offset + position // page_size]
             for span in self.spans
             for position in range(span.position, span.position + span.length)
         ]

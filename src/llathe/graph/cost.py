@@ -8,26 +8,27 @@ from llathe.graph.batch import SpanRows
 
 @dataclass(frozen=True)
 class Cost:
-    """A step reads `weight_bytes` once. It reads `values_per_key` cached numbers for each key that
-    a sequence sees, and does `products_per_key` for each query that sees it, within `window`.
-    """
+    """An operator's work, in terms that a step's size then multiplies."""
 
     weight_bytes: int = 0
-    products_per_row: int = 0
-    values_per_key: int = 0
-    products_per_key: int = 0
+    """Read once in a step."""
+    multiply_adds_per_row: int = 0
+    elements_per_key: int = 0
+    """Read from the KV cache, for each position that a span sees."""
+    multiply_adds_per_key: int = 0
+    """For each pair of a token and a position that it sees."""
     window: int | None = None
 
-    def bytes(self, spans: Iterable[SpanRows], bytes_per_value: float) -> int:
+    def bytes(self, spans: Iterable[SpanRows], bytes_per_element: float) -> int:
         keys = sum(
             span.length + min(span.position, (self.window or span.position + 1) - 1)
             for span in spans
         )
-        return self.weight_bytes + round(keys * self.values_per_key * bytes_per_value)
+        return self.weight_bytes + round(keys * self.elements_per_key * bytes_per_element)
 
     def multiply_adds(self, rows: int, spans: Iterable[SpanRows]) -> int:
         pairs = sum(keys_seen(span.position, span.length, self.window) for span in spans)
-        return rows * self.products_per_row + pairs * self.products_per_key
+        return rows * self.multiply_adds_per_row + pairs * self.multiply_adds_per_key
 
 
 def keys_seen(start: int, count: int, window: int | None) -> int:

@@ -231,13 +231,12 @@ class Attention(Node):
 
     @property
     def state(self) -> Paged:
-        values = self.keys.width + self.values.width
-        return Window(values, self.window) if self.window else Paged(values)
+        elements = self.keys.width + self.values.width
+        return Window(elements, self.window) if self.window else Paged(elements)
 
     @property
     def cost(self) -> Cost:
-        values, products = self.state.values, 2 * self.width
-        return Cost(values_per_key=values, products_per_key=products, window=self.window)
+        return Cost(0, 0, self.state.elements_per_token, 2 * self.width, self.window)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,7 +5,7 @@ from enum import IntEnum
 
 
 class Cache(IntEnum):
-    """The KV cache's two sets of pages. A sequence has a page table in each."""
+    """The KV cache's two groups of layers. Each has its own pages, and its own page tables."""
 
     FULL = 0
     WINDOW = 1
@@ -13,9 +13,9 @@ class Cache(IntEnum):
 
 @dataclass(frozen=True)
 class Paged:
-    """`values` numbers for every position: a layer's keys and values."""
+    """A layer's keys and values for every position, in the paged KV cache."""
 
-    values: int
+    elements_per_token: int
 
     cache = Cache.FULL
 

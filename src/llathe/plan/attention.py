@@ -27,16 +27,16 @@ class AttentionShape:
 
 
 class QueryTile(NamedTuple):
-    """Some of the queries that a span has for one KV head, of which each token has `group`.
+    """A run of a span's (token, query head) pairs that share a KV head.
 
-    They see `pages` entries of the span's page table, from `first_page` on.
+    They see `page_count` entries of the span's page table, from `first_page` on.
     """
 
     span: SpanRows
     first_query: int
     queries: int
     first_page: int
-    pages: int
+    page_count: int
 
 
 def query_tiles(

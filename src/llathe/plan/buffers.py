@@ -16,12 +16,12 @@ class Buffer:
 
 
 def share_buffers(
-    uses: Sequence[Iterable[Buffer]], size: Callable[[Buffer], Hashable]
+    uses: Sequence[Iterable[Buffer]], key: Callable[[Buffer], Hashable]
 ) -> dict[Buffer, Buffer]:
-    """For each buffer, the first one that had its memory.
+    """Map each buffer to the first one whose memory it reuses, by liveness.
 
     `uses` lists the buffers that are touched at each moment of a step. A new buffer takes over the
-    one of its `size` that died last, which is the likeliest to be in a cache.
+    one of the same `key` that died last, which is the likeliest to be in a cache.
     """
     last_use = {buffer: moment for moment, buffers in enumerate(uses) for buffer in buffers}
     owners: dict[Buffer, Buffer] = {}
@@ -29,9 +29,9 @@ def share_buffers(
     for moment, buffers in enumerate(map(dict.fromkeys, uses)):
         for buffer in buffers:
             if buffer not in owners:
-                spare = free[size(buffer)]
+                spare = free[key(buffer)]
                 owners[buffer] = spare.pop() if spare else buffer
         for buffer in buffers:
             if last_use[buffer] == moment:
-                free[size(buffer)].append(owners[buffer])
+                free[key(buffer)].append(owners[buffer])
     return owners

@@ -22,7 +22,7 @@ class Stage:
 
     @property
     def name(self) -> str:
-        """For profiles, and the same in every layer: `attn_q` for `blk.3.attn_q.weight`."""
+        """The operator's, or a matmul's role in any layer: `attn_q` for `blk.3.attn_q.weight`."""
         if not isinstance(node := self.node, Linear | GatedLinear):
             return re.sub(r"(?<=.)(?=[A-Z])", "_", type(node).__name__).lower()
         name = re.sub(r"^blk\.\d+\.|\.weight", "", node.matrices[0].name)

@@ -73,7 +73,7 @@ def test_the_cache_grows_with_use_and_keeps_what_it_holds(gpu, monkeypatch, bind
 
 
 def test_decoding_deep_in_a_long_context(gpu):
-    """Its 256 pages are three in turn, so that filling them is quick."""
+    """Its 256 pages are three in rotation, so that filling them is quick."""
     results = []
     for backend in (gpu, open_backend("cpu", 1)):
         with backend.compile(GRAPH, Settings(2**15, 4, compute="f32", kv="f32")) as program:
@@ -166,8 +166,10 @@ def test_a_submission_that_is_silently_dropped_is_an_error(gpu, monkeypatch, wor
 def test_a_step_is_cut_evenly_and_in_whole_tiles(gpu, most, want):
     with compile_on(gpu) as program:
         program._runner.workspace._most_tokens = most
-        pieces = program._runner.workspace.pieces(Batch.of([Span([1] * 512, 0, range(4))]))
-        assert [len(piece.tokens) for piece in pieces] == want
+        micro_batches = program._runner.workspace.micro_batches(
+            Batch.of([Span([1] * 512, 0, range(4))])
+        )
+        assert [len(piece.tokens) for piece in micro_batches] == want
 
 
 def test_a_cache_that_cannot_grow_by_half_grows_by_what_is_needed(gpu, monkeypatch):
@@ -221,16 +223,16 @@ def test_sequences_that_find_no_room_to_be_split_get_the_same_bits(gpu, monkeypa
 
 
 def test_the_probes_do_all_the_work_that_they_are_credited_with(gpu):
-    from llathe.backends.gpu import limits
+    from llathe.backends.gpu import roofline
     from llathe.backends.gpu.device import READ_BACK
 
-    device, threads = gpu.device, 2 * limits.THREADS
-    values = np.random.default_rng(0).integers(0, 99, limits.WORKGROUP_BYTES // 2).astype("f4")
+    device, threads = gpu.device, 2 * roofline.THREADS
+    values = np.random.default_rng(0).integers(0, 99, roofline.WORKGROUP_BYTES // 2).astype("f4")
     memory, out = device.allocate(values.nbytes, "a test"), device.allocate(4 * threads, "a test")
     device.write(memory, 0, values)
 
     def total(kind):
-        encoder = device.encode([limits.probe(device, memory, out, 2, kind)])
+        encoder = device.encode([roofline.probe(device, memory, out, 2, kind)])
         copy = device.allocate(out.size, "a test", READ_BACK)
         encoder.copy_buffer_to_buffer(out, 0, copy, 0, out.size)
         device.submit(encoder.finish())
@@ -238,8 +240,8 @@ def test_the_probes_do_all_the_work_that_they_are_credited_with(gpu):
 
     assert total("reads") == values.sum(dtype=float)
     # Each multiply-add adds one to a number that started as its own index.
-    starts = np.arange(4 * limits.THREADS * limits.CHAINS)
-    steps = limits.MULTIPLY_ROUNDS * limits.DEPTH
+    starts = np.arange(4 * roofline.THREADS * roofline.CHAINS)
+    steps = roofline.MULTIPLY_ROUNDS * roofline.DEPTH
     assert total("f32") == 2 * (starts + steps).sum()
     # Each dot product adds a number's four bytes to it.
     sums = starts.astype(np.int32)

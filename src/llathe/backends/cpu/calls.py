@@ -15,12 +15,12 @@ from llathe.plan import Buffer
 UNLIMITED = 2**40
 
 
-class Encoded(Buffer):
+class MatmulInput(Buffer):
     """A matmul's input in the form that its arithmetic takes. Its `width` is in bytes."""
 
 
 def row_bytes(buffer: Buffer) -> int:
-    return buffer.width if isinstance(buffer, Encoded) else 4 * stride_of(buffer.width)
+    return buffer.width if isinstance(buffer, MatmulInput) else 4 * stride_of(buffer.width)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Launch(NamedTuple):
 class Launcher(ABC):
     """The part of a call that depends on the batch.
 
-    Launchers compare by value, so a step consults one for all the layers that have its like.
+    Equal launchers are evaluated once a step, and shared across layers.
     """
 
     @property
@@ -77,17 +77,24 @@ class Launcher(ABC):
 
 @dataclass(frozen=True)
 class Call:
-    """A row of the launch table. It writes its argument `out`, and reads its other buffers.
+    """A row of the launch table. It writes the arguments named in `outputs`, and reads the rest.
 
-    With the argument `item_count`, the number of its items is the int64 that an earlier call left
-    at the start of that buffer, and its launcher gives only the most that there can be.
+    With `item_count`, its launcher gives only the most items that it can have. Their number is the
+    int64 that an earlier call leaves at the start of that buffer.
     """
 
     name: str
     launcher: Launcher
     arguments: Mapping[str, Argument] = field(repr=False)
     cost: Cost = field(default_factory=Cost)
+    outputs: tuple[str, ...] = ("out",)
+    item_count: Buffer | None = None
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [value for value in self.arguments.values() if isinstance(value, Buffer)]
+        values = (self.item_count, *self.arguments.values())
+        return [value for value in values if isinstance(value, Buffer)]
+
+    @property
+    def written(self) -> list[Argument]:
+        return [self.arguments[name] for name in self.outputs]

@@ -40,7 +40,7 @@ class ByRow(Launcher):
 
 
 @dataclass(frozen=True)
-class MatmulPlan:
+class MatmulBlocking:
     """A matrix's arithmetic and its cache blocking: a row is `slices` slices of `blocks` blocks."""
 
     tier: Tier
@@ -49,7 +49,7 @@ class MatmulPlan:
     slices: int
 
     @classmethod
-    def of(cls, tier: Tier, shape: Packing, compute: str) -> "MatmulPlan":
+    def of(cls, tier: Tier, shape: Packing, compute: str) -> "MatmulBlocking":
         arithmetic = choose_arithmetic(tier, shape.layout, compute)
         blocks = matmul.slice_blocks(tier, arithmetic, shape.blocks)
         return cls(tier, arithmetic, blocks, shape.blocks // blocks)
@@ -70,7 +70,7 @@ class MatmulPlan:
 class Matmul(Launcher):
     """Launches `matmul` over `pairs` pairs of panels, with a fused activation or gate."""
 
-    plan: MatmulPlan
+    blocking: MatmulBlocking
     rows: Rows
     pairs: int
     activation: Activation | None = None
@@ -84,15 +84,15 @@ class Matmul(Launcher):
 
     @property
     def operands(self) -> str:
-        return self.plan.arithmetic.activations.name
+        return self.blocking.arithmetic.activations.name
 
     def for_rows(self, rows: int) -> Launch:
-        tier, arithmetic = self.plan.tier, self.plan.arithmetic
+        tier, arithmetic = self.blocking.tier, self.blocking.arithmetic
         single = 0 < rows <= arithmetic.single_tile(tier)
         variant = self.kernel.specialize(
             tier,
             arithmetic=arithmetic.for_single_tile(rows) if single else arithmetic,
-            blocks=self.plan.blocks,
+            blocks=self.blocking.blocks,
             tokens=rows if single else None,
             activation=self.activation,
             gated=self.gated,

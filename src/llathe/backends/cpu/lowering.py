@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from llathe.backends.cpu.calls import Argument, CacheLayer, Call, Encoded, Launcher, Weights
+from llathe.backends.cpu.calls import Argument, CacheLayer, Call, Launcher, MatmulInput, Weights
 from llathe.backends.cpu.kernels import attention, packing, rows
 from llathe.backends.cpu.kernels.activations import Activations
 from llathe.backends.cpu.kernels.cache import HeadPage
-from llathe.backends.cpu.launchers import Attend, ByRow, Matmul, MatmulPlan, RotateAndCache
+from llathe.backends.cpu.launchers import Attend, ByRow, Matmul, MatmulBlocking, RotateAndCache
 from llathe.backends.cpu.weights import Packing
 from llathe.backends.program import Settings
 from llathe.formats.tensor import Floats
@@ -43,7 +43,7 @@ class Lowering:
             self.page_bytes[cache] = layer.offset + node.kv_heads * head.bytes
 
         self.calls: list[Call] = []
-        self._encoded: dict[tuple[Buffer, Norm | None, Activations], Buffer] = {}
+        self._matmul_inputs: dict[tuple[Buffer, Norm | None, Activations], Buffer] = {}
         for stage in plan(graph):
             self._lower(stage)
         self.logits = stage.out
@@ -88,7 +88,7 @@ class Lowering:
         return ByRow(variant, stage.out.rows)
 
     def _matmul(self, stage: Stage, node: Linear | GatedLinear) -> None:
-        """The kernel streams two runs of panels: a gate and what it gates, or a matrix's halves."""
+        """The kernel reads two streams of weights: gate and up, or a matrix's two halves."""
         shape, stride = Packing.of_tensor(self._tier, node.matrices[0]), rows.stride_of(node.width)
         bias: Argument = 0
         if isinstance(node, GatedLinear):
@@ -97,11 +97,11 @@ class Lowering:
             second, pairs = Weights(node.weight, shape.bytes // 2), shape.panels // 2
             if node.bias is not None:
                 bias = np.pad(node.bias.astype(np.float32), (0, stride - node.width))
-        blocking = MatmulPlan.of(self._tier, shape, self._settings.compute)
+        blocking = MatmulBlocking.of(self._tier, shape, self._settings.compute)
         self._call(
             stage,
             Matmul(blocking, stage.out.rows, pairs, node.activation, isinstance(node, GatedLinear)),
-            activations=self._encode(stage.inputs["x"], stage.norm, blocking),
+            activations=self._matmul_input(stage.inputs["x"], stage.norm, blocking),
             first=Weights(node.matrices[0]),
             second=second,
             pairs=pairs,
@@ -111,16 +111,16 @@ class Lowering:
             stride=stride,
         )
 
-    def _encode(self, x: Buffer, norm: Norm | None, blocking: MatmulPlan) -> Buffer:
+    def _matmul_input(self, x: Buffer, norm: Norm | None, blocking: MatmulBlocking) -> Buffer:
         """`x` as a matmul's input, made once for all the matmuls that take it in this form."""
         key = (x, norm, blocking.arithmetic.activations)
-        if key not in self._encoded:
-            self._encoded[key] = out = Encoded(x.rows, blocking.token_bytes)
+        if key not in self._matmul_inputs:
+            self._matmul_inputs[key] = out = MatmulInput(x.rows, blocking.token_bytes)
             normalization, parameters = _normalization(norm) if norm else (None, 0)
             launcher = ByRow(blocking.preparer(x.width, normalization), x.rows)
             arguments: dict[str, Argument] = {"x": x, "parameters": parameters, "out": out}
             self.calls.append(Call("norm_prepare" if norm else "prepare", launcher, arguments))
-        return self._encoded[key]
+        return self._matmul_inputs[key]
 
     def _attention(self, stage: Stage, node: Attention) -> None:
         shape, page = AttentionShape.of(node), HeadPage(self._settings.kv, node.head_size)

@@ -14,9 +14,9 @@ from llathe.backends.cpu.kernels import matmul, rows
 from llathe.backends.cpu.kernels.activations import SLACK_BYTES
 from llathe.backends.cpu.kernels.layouts import Layout
 from llathe.backends.cpu.kernels.worker import Column
-from llathe.backends.cpu.launchers import Matmul, MatmulPlan
+from llathe.backends.cpu.launchers import Matmul, MatmulBlocking
 from llathe.backends.cpu.memory import reserve
-from llathe.backends.cpu.pool import Pool
+from llathe.backends.cpu.pool import ThreadPool
 from llathe.backends.cpu.table import columns_of, row_of, table_width
 from llathe.backends.cpu.weights import Packing
 from llathe.formats.tensor import Bytes, Floats
@@ -31,7 +31,7 @@ class _SharedPool:
     """A thread pool and an activation buffer, shared by matrices with the same settings."""
 
     def __init__(self, tier: Tier, threads: int) -> None:
-        self.pool, self.lock = Pool(tier, threads), threading.Lock()
+        self.pool, self.lock = ThreadPool(tier, threads), threading.Lock()
         self._buffer, self._address = np.empty(0, np.uint8), 0
 
     def buffer(self, size: int) -> int:
@@ -58,11 +58,11 @@ class Matrix:
         packing = Packing.of(tier, layout, *self._shape)
         self._weights = reserve(packing.bytes, "the weights")
         packing.fill(tier, self._weights, 0, data)
-        plan, pairs = MatmulPlan.of(tier, packing, compute), packing.panels // 2
-        prepare, multiply = plan.preparer(columns), Matmul(plan, "tokens", pairs)
+        blocking, pairs = MatmulBlocking.of(tier, packing, compute), packing.panels // 2
+        prepare, multiply = blocking.preparer(columns), Matmul(blocking, "tokens", pairs)
         first = address_of(self._weights)
         fixed = {"first": first, "second": first + packing.bytes // 2, "pairs": pairs}
-        fixed |= {"slices": plan.slices, "stride": rows.stride_of(len(data))}
+        fixed |= {"slices": blocking.slices, "stride": rows.stride_of(len(data))}
 
         @lru_cache(16)
         def table(count: int) -> Integers:
@@ -74,7 +74,7 @@ class Matrix:
             table[:, Column.ENDS_PHASE] = 1
             return table
 
-        self._table, self._row_bytes = table, plan.token_bytes
+        self._table, self._row_bytes = table, blocking.token_bytes
         self._strides = rows.stride_of(columns), rows.stride_of(len(data))
         self._shared = self._find_pool()
 

@@ -31,7 +31,7 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
 )
 
 
-class Pool:
+class ThreadPool:
     """Runs launch tables on `threads` threads, without the GIL.
 
     Threads do not survive a fork, so a child must make a new pool: see `inherited`.
@@ -72,7 +72,7 @@ class Pool:
     def inherited(self) -> bool:
         return self._process != os.getpid()
 
-    def allow(self) -> None:
+    def clear_abort(self) -> None:
         """Clear the abort flag."""
         self._control[Slot.ABORT] = 0
 

@@ -13,9 +13,9 @@ from llathe.backends.cpu.kernels.worker import Column
 from llathe.backends.cpu.lowering import Lowering
 from llathe.backends.cpu.memory import Recycler, reserve, round_up
 from llathe.backends.cpu.numa import spread
-from llathe.backends.cpu.pool import Pool
+from llathe.backends.cpu.pool import ThreadPool
 from llathe.backends.cpu.step import PARTIAL_BYTES, Step
-from llathe.backends.cpu.table import Table
+from llathe.backends.cpu.table import LaunchTable
 from llathe.backends.cpu.weights import Packing, pack_tensors
 from llathe.backends.program import KV_BYTES_PER_VALUE, Program, Settings, Timing
 from llathe.errors import RequestError
@@ -30,26 +30,26 @@ class CpuProgram(Program):
     def __init__(self, graph: Graph, settings: Settings, tier: Tier, threads: int) -> None:
         super().__init__(graph, settings)
         self._tier, self._threads, self._width = tier, threads, graph.logits.width
-        self._state: _State | None = _State(
+        self._memory: _Memory | None = _Memory(
             Lowering(graph, settings, tier), settings, tier, threads
         )
-        self._pool, self._running = Pool(tier, threads), threading.Lock()
+        self._pool, self._running = ThreadPool(tier, threads), threading.Lock()
 
     def _run(self, batch: Batch) -> Floats:
-        with self._stepping(batch) as (state, step):
-            logits = state.results.take(len(batch.outputs), state.logits_stride)
-            self._pool.run(state.table.for_step(step, address_of(logits)))
+        with self._stepping(batch) as (memory, step):
+            logits = memory.results.take(len(batch.outputs), memory.logits_stride)
+            self._pool.run(memory.table.for_step(step, address_of(logits)))
             return logits[:, : self._width]
 
     def profile(self, batch: Batch) -> list[Timing]:
         self._check(batch)
-        with self._stepping(batch) as (state, step):
-            logits = state.results.take(len(batch.outputs), state.logits_stride)
-            table = state.table.for_step(step, address_of(logits))
+        with self._stepping(batch) as (memory, step):
+            logits = memory.results.take(len(batch.outputs), memory.logits_stride)
+            table = memory.table.for_step(step, address_of(logits))
             starts, ends = self._pool.time(table)
             timings, value_bytes = [], KV_BYTES_PER_VALUE[self.settings.kv]
             for (name, rows, cost, operands), row, start, end in zip(
-                state.calls, table, starts, ends, strict=True
+                memory.calls, table, starts, ends, strict=True
             ):
                 if row[Column.ITEMS]:
                     size = cost.bytes(batch.spans, value_bytes)
@@ -58,21 +58,21 @@ class CpuProgram(Program):
             return timings
 
     @contextmanager
-    def _stepping(self, batch: Batch) -> Iterator[tuple["_State", Step]]:
+    def _stepping(self, batch: Batch) -> Iterator[tuple["_Memory", Step]]:
         if self._pool.inherited:
             # A fork leaves the threads behind, and one of them may have held the lock.
-            self._pool, self._running = Pool(self._tier, self._threads), threading.Lock()
+            self._pool, self._running = ThreadPool(self._tier, self._threads), threading.Lock()
         with self._running:
-            self._pool.allow()
-            if (state := self._state) is None:
+            self._pool.clear_abort()
+            if (memory := self._memory) is None:
                 raise RequestError("the model is closed")
-            for cache, pages in state.pages.items():
+            for cache, pages in memory.pages.items():
                 for source, target in batch.copies_in(cache).tolist():
                     pages[target] = pages[source]
-            step = Step(batch, self._threads, state.partials_address)
-            for angles in state.angles.values():
+            step = Step(batch, self._threads, memory.partials_address)
+            for angles in memory.angles.values():
                 angles.extend(max(span.position + span.length for span in batch.spans))
-            yield state, step
+            yield memory, step
 
     def interrupt(self) -> None:
         self._pool.abort()
@@ -80,7 +80,7 @@ class CpuProgram(Program):
     def close(self) -> None:
         with nullcontext() if self._pool.inherited else self._running:
             self._pool.close()
-            self._state = None
+            self._memory = None
 
 
 class _Angles:
@@ -99,7 +99,7 @@ class _Angles:
             self._filled = stop
 
 
-class _State:
+class _Memory:
     """All the memory that the launch table points into. It holds no tensor, and so no open file."""
 
     def __init__(self, lowering: Lowering, settings: Settings, tier: Tier, threads: int) -> None:
@@ -136,7 +136,7 @@ class _State:
             self._arrays.append(array)
             return address_of(array)
 
-        self.table = Table(lowering.calls, lowering.logits, settings.max_tokens, locate)
+        self.table = LaunchTable(lowering.calls, lowering.logits, settings.max_tokens, locate)
         pack_tensors(tier, threads, matrices.items())
 
 

@@ -16,7 +16,7 @@ from llathe.backends.cpu.calls import Launch
 from llathe.backends.cpu.kernels import roofline as kernels
 from llathe.backends.cpu.kernels.worker import Column
 from llathe.backends.cpu.memory import reserve
-from llathe.backends.cpu.pool import Pool
+from llathe.backends.cpu.pool import ThreadPool
 from llathe.backends.cpu.table import row_of, table_width
 from llathe.backends.program import Limits
 from llathe.jit import TILE_HEIGHT, Tier, Variant, add_byte_tiles, address_of
@@ -32,7 +32,7 @@ MULTIPLY_ITEMS_PER_THREAD = 512
 
 def measure_limits(tier: Tier, threads: int) -> Limits:
     """Measure bytes and multiply-adds a second on `threads` threads. It takes about a second."""
-    with closing(Pool(tier, threads)) as pool:
+    with closing(ThreadPool(tier, threads)) as pool:
         tiled = ("int8", "bf16") if tier.has(add_byte_tiles) else ()
         rates = {
             kind: (_tile_rate if kind in tiled else _multiply_rate)(pool, tier, threads, kind)
@@ -41,7 +41,7 @@ def measure_limits(tier: Tier, threads: int) -> Limits:
         return Limits(_read_rate(pool, tier, threads), rates)
 
 
-def _read_rate(pool: Pool, tier: Tier, threads: int) -> float:
+def _read_rate(pool: ThreadPool, tier: Tier, threads: int) -> float:
     import psutil
 
     free = psutil.virtual_memory().available
@@ -56,7 +56,7 @@ def _read_rate(pool: Pool, tier: Tier, threads: int) -> float:
     return memory.size / _best_time(pool, kernels.read.specialize(tier), items, memory, items, out)
 
 
-def _multiply_rate(pool: Pool, tier: Tier, threads: int, operands: str) -> float:
+def _multiply_rate(pool: ThreadPool, tier: Tier, threads: int, operands: str) -> float:
     # Floats that settle near 1, far from the subnormals that some processors are slow on.
     seeds = np.random.default_rng(0).uniform(0.4, 0.6, (kernels.chains(tier) + 2, tier.lanes))
     items = threads * MULTIPLY_ITEMS_PER_THREAD
@@ -66,7 +66,7 @@ def _multiply_rate(pool: Pool, tier: Tier, threads: int, operands: str) -> float
     return products / _best_time(pool, variant, items, seeds.astype(np.float32), out)
 
 
-def _tile_rate(pool: Pool, tier: Tier, threads: int, operands: str) -> float:
+def _tile_rate(pool: ThreadPool, tier: Tier, threads: int, operands: str) -> float:
     seeds = np.random.default_rng(0).uniform(0.4, 0.6, (TILE_HEIGHT, tier.lanes))
     items = threads * MULTIPLY_ITEMS_PER_THREAD
     out = np.empty((items, kernels.TILE_SUMS, *seeds.shape), np.float32)
@@ -76,7 +76,9 @@ def _tile_rate(pool: Pool, tier: Tier, threads: int, operands: str) -> float:
     return out.size * kernels.TILE_ROUNDS * depth / seconds
 
 
-def _best_time(pool: Pool, variant: Variant, items: int, *arguments: int | NDArray[Any]) -> float:
+def _best_time(
+    pool: ThreadPool, variant: Variant, items: int, *arguments: int | NDArray[Any]
+) -> float:
     values = (value if isinstance(value, int) else address_of(value) for value in arguments)
     launch = Launch(variant, items, dict(zip(variant.kernel.parameters, values, strict=True)))
     table = np.array([row_of(launch, table_width([variant.kernel]))], np.int64)

@@ -11,7 +11,7 @@ from llathe.jit import address_of
 from llathe.plan import AttentionShape, query_tiles
 
 PARTIAL_BYTES = 2**26
-"""Room for attention's results by page. A step that would need more keeps its tasks whole."""
+"""Room for attention's results by page. A step that would need more does without split-KV."""
 
 
 class Tasks(NamedTuple):
@@ -44,15 +44,17 @@ class Step:
         group = shape.group
         tiles = query_tiles(self.batch.spans, shape, heads.task_tokens * group, PAGE_SIZE)
         # The longest go first, so that no thread starts one when the others are nearly done.
-        tiles.sort(key=lambda tile: -tile.queries * tile.pages)
+        tiles.sort(key=lambda tile: -tile.queries * tile.page_count)
         tasks = [
             (row + first // group, queries // group, position + first // group, table)
             for (row, _, position, table), first, queries, *_ in tiles
         ]
-        costs = [tile.queries * tile.pages for tile in tiles]
-        rows, pages = max(tile.queries for tile in tiles), max(tile.pages for tile in tiles)
+        costs = [tile.queries * tile.page_count for tile in tiles]
+        rows, pages = max(tile.queries for tile in tiles), max(tile.page_count for tile in tiles)
         needed = len(tiles) * shape.kv_heads * pages * rows * heads.partial_size * 4
-        # Split by page where one item would be a large part of a thread's share.
-        lumpy = self.threads > 1 and 8 * self.threads * max(costs) > sum(costs) * shape.kv_heads
-        split = lumpy and pages > 1 and needed <= PARTIAL_BYTES
+        # Split-KV, a page an item, where one item would be a large part of a thread's share.
+        unbalanced = (
+            self.threads > 1 and 8 * self.threads * max(costs) > sum(costs) * shape.kv_heads
+        )
+        split = unbalanced and pages > 1 and needed <= PARTIAL_BYTES
         return Tasks(self.address(tasks), len(tasks), pages if split else 0, rows)

@@ -18,7 +18,7 @@ KEPT_SIZES = 256
 """Batch sizes whose launches are remembered: Python between steps leaves every core idle."""
 
 
-class Table:
+class LaunchTable:
     """Builds each step's launch table, with a row of int64 for each call.
 
     `locate` gives the address of any argument but a buffer. `result` is placed at each step.
@@ -50,6 +50,10 @@ class Table:
         self._fixed[np.cumsum([len(phase) for phase in phases]) - 1, Column.ENDS_PHASE] = 1
         self._result_cells = []
         for row, call in enumerate(calls):
+            if count := call.item_count:
+                if not any(count in earlier.written for earlier in calls[:row]):
+                    raise ValueError(f"no earlier call writes the item count of {call.name}")
+                self._fixed[row, Column.COUNT_ADDRESS] = base + offsets[count]
             columns = columns_of(call.launcher.kernel)
             for name, value in call.arguments.items():
                 if value is result:
@@ -78,9 +82,8 @@ class Table:
 
 @cache
 def columns_of(kernel: Kernel) -> dict[str, int]:
-    """Where each of a call's arguments goes."""
-    own = {name: column for column, name in enumerate(kernel.parameters, Column.ARGUMENTS)}
-    return {"item_count": Column.ITEM_COUNT, **own}
+    """Where each of a kernel's arguments goes."""
+    return {name: column for column, name in enumerate(kernel.parameters, Column.ARGUMENTS)}
 
 
 def table_width(kernels: Iterable[Kernel]) -> int:
@@ -104,7 +107,7 @@ def _phases(calls: Sequence[Call]) -> list[list[Call]]:
     """Runs of calls that use nothing that another of the run writes, such as Q, K and V."""
     phases: list[list[Call]] = []
     for call in calls:
-        written = [earlier.arguments["out"] for earlier in phases[-1]] if phases else []
+        written = [x for earlier in phases[-1] for x in earlier.written] if phases else []
         if not phases or any(buffer in written for buffer in call.buffers):
             phases.append([])
         phases[-1].append(call)

@@ -50,7 +50,7 @@ class ByRow(Launcher):
 
 @dataclass(frozen=True)
 class Matmul(Launcher):
-    """With the argument `gain`, it applies an RMS norm first. With `int8`, it rounds its input.
+    """Applies an RMS norm first if it has a `norm_weight`, and rounds its input if `int8`.
 
     Tokens vary fastest in the grid, so workgroups that read the same weights run together.
     """
@@ -61,7 +61,7 @@ class Matmul(Launcher):
 
     def launches(self, step: Step, tuning: Tuning) -> Iterator[Launch]:
         tokens, rows, int8 = step.rows[self.rows], 4 * self.part.quads, self.int8
-        trial, normalized = trial_tokens(tokens), "gain" in self.arguments
+        trial, normalized = trial_tokens(tokens), "norm_weight" in self.arguments
         operands = "int8" if int8 else "f32"
         problem = f"{self.type.name} {rows}x{32 * self.part.runs} {operands}, {trial} tokens"
         candidates = [
@@ -98,7 +98,7 @@ class CopyPages(Launcher):
 
 @dataclass(frozen=True)
 class Attend(Launcher):
-    """Its whole tasks are in `section`, and its split ones in the next."""
+    """Its flash tasks are in `section`, and its split-KV ones in the next."""
 
     shape: ChunkedShape
     kv: str
@@ -107,18 +107,20 @@ class Attend(Launcher):
     cost: Cost
 
     def launches(self, step: Step, tuning: Tuning) -> Iterator[Launch]:
-        shape, (whole, split) = self.shape, step.tasks[self.shape]
+        shape, (flash, split) = self.shape, step.tasks[self.shape]
         # Only a lone sequence can be sure that no other reads what it writes in this step.
-        caches = step.sequences == 1 and not whole.records
+        writes_kv = step.sequences == 1 and not flash.records
         for part in self.layer.parts:
-            arguments = self.arguments | part._asdict() | {"caches": caches, "tasks": self.section}
-            if not caches:
+            arguments = (
+                self.arguments | part._asdict() | {"writes_kv": writes_kv, "tasks": self.section}
+            )
+            if not writes_kv:
                 shader = Shader.of("rope_cache", kv=self.kv, chunks=shape.chunks)
                 threads = part.heads * (shape.group + 1) * shape.chunks
                 grid = (ceil_div(threads, ROW_THREADS), step.rows[self.rows], 1)
                 yield Launch("rope_cache", shader, arguments, grid)
-            grid = (len(whole.records), 1, part.heads)
-            yield self._attend("attention", PROMPT_ATTENTION, whole, arguments, grid, tuning)
+            grid = (len(flash.records), 1, part.heads)
+            yield self._attend("attention", PROMPT_ATTENTION, flash, arguments, grid, tuning)
             arguments = arguments | {"tasks": self.section + 1}
             shares = ceil_div(4 * shape.chunks, PAGE_SIZE)
             grid = (shares * len(split.records), split.pages, part.heads)

@@ -27,7 +27,7 @@ from llathe.backends.gpu.shader import (
     ceil_div,
 )
 from llathe.backends.gpu.step import ChunkedShape
-from llathe.backends.gpu.weights import Matrix, MatrixPart
+from llathe.backends.gpu.weights import MatrixPart, StackedMatrix
 from llathe.backends.program import Settings
 from llathe.errors import ModelError
 from llathe.formats.tensor import Floats
@@ -54,23 +54,23 @@ class Lowering:
         self.rotaries = list(dict.fromkeys(n.rotary for n in graph.attentions if n.rotary))
         self.shapes = list(dict.fromkeys(map(ChunkedShape.of, graph.attentions)))
         self.layers: list[LayerCache] = []
-        self.turned = GrowingBuffer(device, "queries")
+        self.rotated_queries = GrowingBuffer(device, "queries")
         self.partials = GrowingBuffer(device, "attention")
         self.prepared = GrowingBuffer(device, "a matmul's input")
         self._nothing = Columns(Buffer("tokens", 0))
 
         self.launchers: list[Launcher] = []
         self._columns: dict[Buffer, Columns] = {}
-        self._matrices: dict[Matrix, list[MatrixPart]] = {}
+        self._matrices: dict[StackedMatrix, list[MatrixPart]] = {}
         self._normalized: dict[Norm, Columns] = {}
         stages = plan(graph)
-        for _, stack in groupby(stages, _stacking):
+        for _, stack in groupby(stages, _fusion_key):
             self._lower(list(stack))
-        self.logits = self._locate(stages[-1].out).of
+        self.logits = self._locate(stages[-1].out).buffer
         self.launchers[:0] = [CopyPages("copy_pages", "tokens", {}, x) for x in self.layers]
 
         uses = [
-            [x.of for x in launcher.arguments.values() if isinstance(x, Columns)]
+            [x.buffer for x in launcher.arguments.values() if isinstance(x, Columns)]
             for launcher in self.launchers
         ]
         # Only buffers of one shape take turns, which keeps the padding of their rows zero.
@@ -96,15 +96,15 @@ class Lowering:
             case Attention():
                 self._attention(node, inputs, stage.out)
             case Add() | Multiply():
-                self._by_float(stage, x=inputs["left"], other=inputs["right"])
+                self._elementwise(stage, x=inputs["left"], other=inputs["right"])
             case SoftCap():
-                self._by_float(stage, cap=node.cap, **inputs)
+                self._elementwise(stage, cap=node.cap, **inputs)
             case SelectRows():
-                self._by_float(stage, **inputs)
+                self._elementwise(stage, **inputs)
             case _:
                 raise NotImplementedError(f"the GPU has no shader for {stage.name}")
 
-    def _by_float(self, stage: Stage, **arguments: Any) -> None:
+    def _elementwise(self, stage: Stage, **arguments: Any) -> None:
         out, shader = stage.out, Shader.of("rows", operator=stage.name)
         arguments |= {"out": Columns(out), "width": out.width}
         workgroups = ceil_div(out.width, ROW_THREADS)
@@ -114,7 +114,7 @@ class Lowering:
         indices = Section.TOKENS if node.index == "token" else Section.POSITIONS
         shader = Shader.of("embed", type=node.table.type)
         arguments = {"out": Columns(out), "indices": indices, "scale": node.scale}
-        for part in self._parts(Matrix((node.table,))):
+        for part in self._parts(StackedMatrix((node.table,))):
             workgroups = ceil_div(8 * part.runs, ROW_THREADS)
             launcher = ByRow("embed", out.rows, part._asdict() | arguments, shader, workgroups)
             self.launchers.append(launcher)
@@ -122,8 +122,8 @@ class Lowering:
     def _norm(self, node: Norm, x: Columns, out: Buffer) -> Columns:
         size = len(node.weight)
         pair = (node.weight, np.zeros(size) if node.bias is None else node.bias)
-        gain = self._upload(np.stack([_padded(each).reshape(-1, 4) for each in pair], 1))
-        arguments = {"x": x, "out": Columns(out), "gain": gain}
+        norm_weight = self._upload(np.stack([_padded(each).reshape(-1, 4) for each in pair], 1))
+        arguments = {"x": x, "out": Columns(out), "norm_weight": norm_weight}
         shader = Shader.of("norm", centered=node.centered, biased=node.bias is not None)
         sizes = {"norm_size": size, "epsilon": node.epsilon}
         self.launchers.append(ByRow("norm", out.rows, arguments | sizes, shader, out.width // size))
@@ -132,10 +132,15 @@ class Lowering:
     def _matmul_input(self, x: Columns, norm: Norm | None) -> dict[str, Any]:
         """A matmul can apply an RMS norm itself. A layer norm runs first, once for all of them."""
         if norm and not norm.centered and norm.bias is None:
-            gain = self._upload(_padded(norm.weight))
-            return {"x": x, "gain": gain, "inverse_width": 1 / norm.width, "epsilon": norm.epsilon}
+            norm_weight = self._upload(_padded(norm.weight))
+            return {
+                "x": x,
+                "norm_weight": norm_weight,
+                "inverse_width": 1 / norm.width,
+                "epsilon": norm.epsilon,
+            }
         if norm and norm not in self._normalized:
-            self._normalized[norm] = self._norm(norm, x, Buffer(x.of.rows, norm.width))
+            self._normalized[norm] = self._norm(norm, x, Buffer(x.buffer.rows, norm.width))
         return {"x": self._normalized[norm] if norm else x, "inverse_width": 0, "epsilon": 0}
 
     def _matmul(
@@ -147,9 +152,9 @@ class Lowering:
     ) -> None:
         """`node` is the first of the stack, whose results become columns of one buffer."""
         linears = [stage.node for stage in stack if isinstance(stage.node, Linear)]
-        matrix = Matrix(tuple(n.weight for n in linears) or node.matrices, gated=not linears)
+        matrix = StackedMatrix(tuple(n.weight for n in linears) or node.matrices, gated=not linears)
         *starts, width = accumulate((stage.out.width for stage in stack), initial=0)
-        out = Buffer(x.of.rows, width)
+        out = Buffer(x.buffer.rows, width)
         self._columns |= {s.out: Columns(out, at) for s, at in zip(stack, starts, strict=True)}
         bias = None
         if any(n.bias is not None for n in linears):
@@ -179,7 +184,7 @@ class Lowering:
         self.layers.append(layer)
         arguments = inputs | {
             "out": Columns(out),
-            "turned": self.turned,
+            "rotated_queries": self.rotated_queries,
             "partials": self.partials,
             "kv_heads": shape.kv_heads,
             "group": shape.group,
@@ -197,7 +202,7 @@ class Lowering:
             Attend("attention", out.rows, arguments, shape, kv, layer, section, node.cost)
         )
 
-    def _parts(self, matrix: Matrix) -> list[MatrixPart]:
+    def _parts(self, matrix: StackedMatrix) -> list[MatrixPart]:
         """Tied embeddings are uploaded once."""
         if matrix not in self._matrices:
             self._matrices[matrix] = matrix.upload(self._device)
@@ -209,7 +214,7 @@ class Lowering:
         return buffer
 
 
-def _stacking(stage: Stage) -> Hashable:
+def _fusion_key(stage: Stage) -> Hashable:
     """The same for plain matmuls of one type and input, such as queries, keys and values."""
     node = stage.node
     if not isinstance(node, Linear) or node.activation or node.width % PANEL:

@@ -28,14 +28,14 @@ def stride_of(width: int) -> int:
 
 
 class Columns(NamedTuple):
-    """Those of a buffer from `start` on, which a shader knows as Rows."""
+    """A buffer's columns from `start` on: `Rows` in WGSL."""
 
-    of: Buffer
+    buffer: Buffer
     start: int = 0
 
     @property
     def stride(self) -> int:
-        return stride_of(self.of.width)
+        return stride_of(self.buffer.width)
 
 
 class CachePart(NamedTuple):
@@ -66,7 +66,7 @@ class LayerCache:
         self.pages = 0
 
     def grow(self, pages: int) -> None:
-        """The old memory is freed before the next layer grows, and kept if this one cannot."""
+        """Reallocate for `pages` and copy. On failure the old buffers are kept."""
         device, head_bytes = self._device, pages * self.page_bytes
         together, parts = device.binding_bytes // head_bytes, []
         for first in range(0, self._kv_heads, together):

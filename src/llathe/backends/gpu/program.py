@@ -52,25 +52,29 @@ class GpuProgram(Program):
         if (ordered := sorted(set(outputs))) != outputs:
             rows = self._run(replace(batch, outputs=np.array(ordered)))
             return rows[np.searchsorted(ordered, batch.outputs)]
-        first, *rest = self._in_pieces(Runner.run, batch)
+        first, *rest = self._in_micro_batches(Runner.run, batch)
         return np.concatenate([first, *rest]) if rest else first
 
     def profile(self, batch: Batch) -> list[Timing]:
         self._check(batch)
         timings, start = [], 0.0
-        for piece in self._in_pieces(Runner.time, replace(batch, outputs=np.unique(batch.outputs))):
+        for piece in self._in_micro_batches(
+            Runner.time, replace(batch, outputs=np.unique(batch.outputs))
+        ):
             for launch, seconds in piece:
                 cost = (launch.bytes, launch.multiply_adds, launch.operands)
                 timings.append(Timing(launch.name, start, seconds, *cost))
                 start += seconds
         return timings
 
-    def _in_pieces(self, action: Callable[[Runner, Batch], Result], batch: Batch) -> list[Result]:
+    def _in_micro_batches(
+        self, action: Callable[[Runner, Batch], Result], batch: Batch
+    ) -> list[Result]:
         with self._device.in_use(), self._running:
             self._interrupted.clear()
             if (runner := self._runner) is None:
                 raise RequestError("the model is closed")
-            return [action(runner, piece) for piece in runner.workspace.pieces(batch)]
+            return [action(runner, piece) for piece in runner.workspace.micro_batches(batch)]
 
     def interrupt(self) -> None:
         self._interrupted.set()

@@ -18,15 +18,15 @@ MOST_TASKS = 2**13
 
 
 class ChunkedShape(AttentionShape):
-    """Attention's shape, with the sizes that follow from taking heads in chunks of eight."""
+    """Attention's shape, and the sizes that follow from heads in chunks of eight columns."""
 
     @property
     def chunks(self) -> int:
         return ceil_div(self.size, 8)
 
     @property
-    def tallest(self) -> int:
-        """The most rows in a task, such that no thread sums values for more than four."""
+    def most_queries(self) -> int:
+        """In a task, such that no thread sums values for more than four."""
         return min(32, 4 * (PAGE_SIZE // self.chunks))
 
     @property
@@ -54,7 +54,7 @@ class Step:
     """`words` goes to the device. Steps of the same `shape` take the same dispatches.
 
     The first word is left for a serial number. After the fixed sections come the angles of each
-    rotation, and then the whole and the split tasks of each shape of attention. `pages` says how
+    rotation, and then the flash and the split-KV tasks of each shape of attention. `pages` says how
     many each cache must have.
     """
 
@@ -69,7 +69,10 @@ class Step:
         for cache in Cache:
             table, moved = batch.pages_in(cache).tolist(), batch.copies_in(cache).tolist()
             used = (
-                table[span.table : span.table + ceil_div(span.position + span.length, PAGE_SIZE)]
+                table[
+                    span.table_offset : span.table_offset
+                    + ceil_div(span.position + span.length, PAGE_SIZE)
+                ]
                 for span in batch.spans
             )
             if cache in self.pages:
@@ -80,7 +83,7 @@ class Step:
         self.copies = bool(copies)
         self.tasks = {shape: self._divide(batch, shape, room) for shape in shapes}
         tasks = list(chain(*self.tasks.values()))
-        # Whole tasks' pages change no grid, but they do the work that submissions are cut by.
+        # Flash tasks' pages change no grid, but they do the work that submissions are cut by.
         self.shape = (
             *self.rows.values(),
             self.copies,
@@ -100,21 +103,25 @@ class Step:
         self.words[start : start + len(tokens)] = tokens
 
     def _divide(self, batch: Batch, shape: ChunkedShape, room: int) -> tuple[TaskList, TaskList]:
-        """Into tasks that go through all their pages, and tasks that are split by page, whose
-        results take `room` bytes at most. Either way gives the same bits.
+        """Into flash attention's tasks, which go through all their pages, and split-KV's, whose
+        results for each page take `room` bytes at most. Either way gives the same bits.
         """
         decoding = all(span.length == 1 or span.length > SPLIT_TOKENS for span in batch.spans)
-        whole = TaskList(shape.tallest)
-        split = TaskList(min(shape.group if decoding else 8, 8, shape.tallest))
+        flash = TaskList(shape.most_queries)
+        split = TaskList(min(shape.group if decoding else 8, 8, shape.most_queries))
         partials = 0
         for span in batch.spans:
-            tasks = split if span.length <= SPLIT_TOKENS else whole
+            tasks = split if span.length <= SPLIT_TOKENS else flash
             tiles = query_tiles([span], shape, tasks.height, PAGE_SIZE)
-            needed = (partials + sum(x.queries * x.pages for x in tiles)) * shape.partial_bytes
+            needed = (partials + sum(x.queries * x.page_count for x in tiles)) * shape.partial_bytes
             if tasks is split and (needed > room or len(split.records) + len(tiles) > MOST_TASKS):
-                tasks, tiles = whole, query_tiles([span], shape, whole.height, PAGE_SIZE)
+                tasks, tiles = flash, query_tiles([span], shape, flash.height, PAGE_SIZE)
             tasks.spans.append(span)
-            start = (span.first_row, span.position, span.table + shape.cache * len(batch.pages))
+            start = (
+                span.first_row,
+                span.position,
+                span.table_offset + shape.cache * len(batch.pages),
+            )
             for _, first, queries, first_page, pages in tiles:
                 # In the order of TASK_FIELDS.
                 tasks.records.append(
@@ -123,7 +130,7 @@ class Step:
                 tasks.pages = max(tasks.pages, _coarse(pages))
                 partials += queries * pages if tasks is split else 0
         self.partial_bytes = max(self.partial_bytes, partials * shape.partial_bytes)
-        return whole, split
+        return flash, split
 
 
 def _coarse(pages: int) -> int:

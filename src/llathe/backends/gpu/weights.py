@@ -36,7 +36,7 @@ class MatrixPart(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Matrix:
+class StackedMatrix:
     """Tensors of one type and width, one under the other. If `gated`, two rows of each in turn."""
 
     tensors: tuple[Tensor, ...]

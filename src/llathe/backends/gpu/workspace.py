@@ -34,7 +34,7 @@ RECEIPT_BYTES = 16
 
 
 class Workspace:
-    """Its buffers grow as steps need them. A list of dispatches is valid until one does."""
+    """Owns a program's buffers. Bound dispatches are dropped when one is reallocated."""
 
     def __init__(self, lowering: Lowering, device: Device, pages: int) -> None:
         self._lowering, self._device, self._most_pages = lowering, device, pages
@@ -50,8 +50,8 @@ class Workspace:
         self._most_tokens = self._most_rows("tokens")
         self._most_outputs = self._most_rows("outputs")
 
-    def pieces(self, batch: Batch) -> Iterator[Batch]:
-        """So few rows each that activations fit their bindings, and no dispatch takes long."""
+    def micro_batches(self, batch: Batch) -> Iterator[Batch]:
+        """Split a batch so that activations fit their bindings, and no dispatch takes long."""
         size, depth = len(batch.tokens), max(batch.positions.tolist()) + 1
         # A query's float, which is four bytes, takes two multiply-adds for each key.
         tokens = min(self._most_tokens, 2 * DISPATCH_WORK // (depth * self._query_bytes) or 1)
@@ -61,7 +61,7 @@ class Workspace:
         start = 0
         while start < size:
             too_many = batch.outputs[batch.outputs >= start][self._most_outputs :]
-            stop = min([start + even_piece(size - start, tokens), *too_many.tolist()])
+            stop = min([start + even_size(size - start, tokens), *too_many.tolist()])
             yield cut(batch, start, stop)
             start = stop
 
@@ -133,7 +133,7 @@ class Workspace:
         needs = [
             (self.batch, step.words.nbytes),
             (self.read_back, RECEIPT_BYTES + self.logit_bytes(step)),
-            (lowering.turned, self._query_bytes * tokens),
+            (lowering.rotated_queries, self._query_bytes * tokens),
             (lowering.prepared, self._prepared_bytes * tokens),
             (lowering.partials, step.partial_bytes),
         ]
@@ -154,14 +154,16 @@ class Workspace:
         return Dispatch(pipeline.handle, self._groups[key], launch.grid, launch.work)
 
     def _handle(self, argument: Any) -> wgpu.GPUBuffer:
-        buffer = self._lowering.memory[argument.of] if isinstance(argument, Columns) else argument
+        buffer = (
+            self._lowering.memory[argument.buffer] if isinstance(argument, Columns) else argument
+        )
         return buffer.handle if isinstance(buffer, GrowingBuffer) else buffer
 
 
-def even_piece(rows: int, most: int) -> int:
-    """The first of a few like pieces of up to `most` rows, in whole tiles if one fits."""
+def even_size(rows: int, most: int) -> int:
+    """The first of a few even micro-batches of up to `most` rows, in whole tiles if one fits."""
     if rows <= most:
         return rows
     unit = TILE_TOKENS if most >= TILE_TOKENS else 1
-    pieces = ceil_div(rows, most // unit * unit)
-    return unit * ceil_div(rows, pieces * unit)
+    count = ceil_div(rows, most // unit * unit)
+    return unit * ceil_div(rows, count * unit)

@@ -9,7 +9,7 @@ from llathe.graph import Span
 MAX_PREFILLS = 32
 """Prompts that may be in prefill at once. Each is looked up in the prefix cache at every step."""
 MIN_SHARED_PREFIX = 16
-"""A prompt skips a step if another in that step is computing this many of the same tokens, or all
+"""A prompt is deferred for a step while another computes this many tokens of its prefix, or all
 that it has left. It then finds them in the prefix cache.
 """
 MAX_SPECULATIVE_STEP = 6
@@ -32,11 +32,11 @@ class Sequence:
     pages: PageTable = field(default_factory=PageTable)
     computed: int = 0
     max_computed: int = 0
-    """The high-water mark of `computed`, which preemption resets."""
+    """The most that `computed` has been. It survives preemption."""
     cached: int = 0
 
     def __post_init__(self) -> None:
-        self.pages.prompt = len(self.tokens)
+        self.pages.prompt_length = len(self.tokens)
 
     @property
     def pending(self) -> int:
@@ -51,7 +51,7 @@ class Sequence:
 
 Schedule = dict[Sequence, Span]
 """One step: the span of tokens that each sequence runs."""
-Stops = dict[Sequence, int]
+SpanEnds = dict[Sequence, int]
 """A schedule in the making: the position at which each sequence's span will end."""
 
 
@@ -60,12 +60,16 @@ class Scheduler:
 
     Sequences are admitted first come, first served, and when pages run out the youngest is
     preempted. The pool must hold the longest sequence alone. Then the oldest always advances, and
-    none fails or starves. A step has at most `max_tokens` tokens and `max_outputs` rows of logits.
+    none fails or starves. A step has at most `max_batch_tokens` tokens, and `max_outputs` rows of
+    logits.
     """
 
-    def __init__(self, pool: PagePool, max_tokens: int, max_outputs: int) -> None:
+    def __init__(self, pool: PagePool, max_batch_tokens: int, max_outputs: int) -> None:
         self.pool = pool
-        self._max_tokens, self._max_outputs = max_tokens, min(max_tokens, max_outputs)
+        self._max_batch_tokens, self._max_outputs = (
+            max_batch_tokens,
+            min(max_batch_tokens, max_outputs),
+        )
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
@@ -91,18 +95,18 @@ class Scheduler:
         """
         if self.waiting:
             self._admit()
-        # Rows of logits go by age, or younger answers could keep them all from a prompt for ever.
+        # Rows of logits go to the oldest sequences first, so that none starves.
         oldest = self.running[: self._max_outputs]
-        stops = {sequence: len(sequence.tokens) for sequence in oldest if sequence.pending == 1}
+        ends = {sequence: len(sequence.tokens) for sequence in oldest if sequence.pending == 1}
         prefilling = any(sequence.pending > 1 for sequence in self.running)
         if prefilling:
-            self._add_prefills(stops, min(chunk, self._max_tokens - len(stops)))
-        self._allocate_pages(stops)
-        if self.running and not stops:  # All that were chosen had to make way for an older one.
+            self._add_prefills(ends, min(chunk, self._max_batch_tokens - len(ends)))
+        self._allocate_pages(ends)
+        if self.running and not ends:  # All that were chosen had to make way for an older one.
             return self.schedule(chunk)
         if not prefilling:
-            self._add_drafts(stops)
-        return {sequence: _span(sequence, stop, self.pool) for sequence, stop in stops.items()}
+            self._add_drafts(ends)
+        return {sequence: _span(sequence, stop, self.pool) for sequence, stop in ends.items()}
 
     def commit(self, sequence: Sequence, span: Span, rows: int) -> None:
         """Record that a span has run, and that its first `rows` of logits were used.
@@ -133,27 +137,25 @@ class Scheduler:
             held = max(held, sum(page.ref_count > 0 for page in path[: length // size]))
         return pages_for(len(sequence.tokens), size) - held
 
-    def _add_prefills(self, stops: Stops, room: int) -> None:
+    def _add_prefills(self, ends: SpanEnds, room: int) -> None:
         """Share `room` tokens among the prompts: a quarter for the oldest, so that it cannot
         starve, and the rest for those with the least left to compute.
         """
         prompts = [sequence for sequence in self.running if sequence.pending > 1]
-        outputs = self._max_outputs - len(stops)
+        outputs = self._max_outputs - len(ends)
         by_length = [(sequence, room) for sequence in sorted(prompts, key=self._uncached)]
         for sequence, share in [(prompts[0], -(-room // 4)), *by_length]:
             if not room:
                 return
-            if sequence not in stops:
-                if any(
-                    _computes_prefix_of(other, sequence) for other in stops if other.pending > 1
-                ):
+            if sequence not in ends:
+                if any(_computes_prefix_of(other, sequence) for other in ends if other.pending > 1):
                     continue
                 self._reuse(sequence)
-            start = stops.get(sequence, sequence.computed)
+            start = ends.get(sequence, sequence.computed)
             first_row = max(start, sequence.next_output)
             stop = min(len(sequence.tokens), start + min(share, room), first_row + outputs)
             if stop > start:
-                stops[sequence] = stop
+                ends[sequence] = stop
                 room -= stop - start
                 outputs -= max(0, stop - first_row)
 
@@ -167,11 +169,11 @@ class Scheduler:
         sequence.cached += max(0, sequence.computed - sequence.max_computed)
         sequence.max_computed = max(sequence.computed, sequence.max_computed)
 
-    def _allocate_pages(self, stops: Stops) -> None:
+    def _allocate_pages(self, ends: SpanEnds) -> None:
         """Give each scheduled sequence its pages, preempting the youngest if they run out."""
         for sequence in self.running:  # Preempting shortens the list, which ends the loop early.
-            while sequence in stops and not self.pool.grow(sequence.pages, stops[sequence]):
-                stops.pop(self._preempt(), None)
+            while sequence in ends and not self.pool.grow(sequence.pages, ends[sequence]):
+                ends.pop(self._preempt(), None)
 
     def _preempt(self) -> Sequence:
         """Send the youngest sequence back to the queue and release its pages. What the prefix cache
@@ -184,13 +186,13 @@ class Scheduler:
         self.preemptions += 1
         return sequence
 
-    def _add_drafts(self, stops: Stops) -> None:
+    def _add_drafts(self, ends: SpanEnds) -> None:
         """Extend the decoding spans with their draft tokens, while the step has room."""
-        room = min(MAX_SPECULATIVE_STEP, self._max_outputs) - len(stops)
-        for sequence, stop in stops.items():
+        room = min(MAX_SPECULATIVE_STEP, self._max_outputs) - len(ends)
+        for sequence, stop in ends.items():
             count = min(room, len(sequence.draft))
             if count > 0 and self.pool.grow(sequence.pages, stop + count):
-                stops[sequence] += count
+                ends[sequence] += count
                 room -= count
 
 
@@ -206,4 +208,4 @@ def _span(sequence: Sequence, stop: int, pool: PagePool) -> Span:
     tokens += sequence.draft[: max(0, stop - len(sequence.tokens))]
     pages = [page.number for page in sequence.pages]
     outputs = max(0, stop - sequence.next_output)
-    return Span(tokens, sequence.computed, pages, outputs, pool.window_numbers(sequence.pages))
+    return Span(tokens, sequence.computed, pages, outputs, pool.window_table(sequence.pages))

@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 SLICE_SECONDS = 0.1
-"""A slice is a length of time, so that a small model does not crawl at a large one's sizer. It also
+"""A slice is a length of time, so that a small model does not crawl at a large one's pace. It also
 dwarfs the millisecond or two for which the last engine's idle workers go on spinning.
 """
 

@@ -26,11 +26,13 @@ class Page:
 
 
 class PageTable(list[Page]):
-    """A sequence's pages, in order. For windows, it also has the length of the sequence's `prompt`,
-    and the number of pages that the window has `passed`.
-    """
+    """A sequence's pages, in order, with what only sliding windows need to know of it."""
 
-    prompt = passed = 0
+    prompt_length = 0
+    fork = 0
+    """The position at which it parts from a cached prefix that had lost its window, or 0."""
+    first_window_page = 0
+    """The index of the first entry whose window page it still references."""
 
 
 class PagePool:
@@ -59,7 +61,7 @@ class PagePool:
     def available(self) -> int:
         return len(self._freed) + len(self._cached) + self.size - self._touched
 
-    def window_numbers(self, table: PageTable) -> list[int] | None:
+    def window_table(self, table: PageTable) -> list[int] | None:
         """The table for sliding-window layers, if the model has any."""
         return None
 

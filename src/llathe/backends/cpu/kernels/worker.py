@@ -40,7 +40,7 @@ class Column(IntEnum):
     ENDS_PHASE = 3
     ENDED_AT = 4
     """The clock when this call's phase was done, if the step is timed."""
-    ITEM_COUNT = 5
+    COUNT_ADDRESS = 5
     """Zero, or the address of an i64 that an earlier phase writes. ITEMS is then cut down to it."""
     ARGUMENTS = 6
 
@@ -116,7 +116,10 @@ class _Control:
             go_on_while(next_row.value < self.plain(Slot.ROWS).load())
             go_on_while(self[Slot.ABORT].load() == 0)
             row = next_row.value
-            planned, count = self.cell(row, Column.ITEMS), self.cell(row, Column.ITEM_COUNT).load()
+            planned, count = (
+                self.cell(row, Column.ITEMS),
+                self.cell(row, Column.COUNT_ADDRESS).load(),
+            )
             with when(count != 0):
                 planned.store(clamp(Pointer.at(count).view(i64).load(), 0, planned.load()))
             items.value += planned.load()

@@ -9,7 +9,7 @@
 # include "softmax.wgsl"
 # include "cache.wgsl"
 # include "scores.wgsl"
-var<storage, read> turned: array<Chunk>;
+var<storage, read> rotated_queries: array<Chunk>;
 
 const HEIGHT = {{ height }}u;
 const SCORED = {{ scored }}u;
@@ -70,7 +70,7 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, 
 # endfor
 # for a in range(ahead)
 #   for r in range(scored)
-            let query{{ r }}_{{ a }} = turned[(first_query + row{{ r }}) * CHUNKS + c + {{ a }}];
+            let query{{ r }}_{{ a }} = rotated_queries[(first_query + row{{ r }}) * CHUNKS + c + {{ a }}];
 #     for k in range(4)
             scores{{ r }}[{{ k }}] = add_products(query{{ r }}_{{ a }}, key{{ k }}_{{ a }}, scores{{ r }}[{{ k }}]);
 #     endfor

@@ -1,5 +1,5 @@
-// Attention for decoding: a workgroup takes one page for `height` rows, and attention_merge joins
-// the pages, unless there is only one. It turns its own queries.
+// Split-KV attention, for decoding: a workgroup takes one page for `height` rows, and attention_merge joins
+// the pages, unless there is only one. It rotates its own queries.
 //
 // A thread scores one key, and then sums one pair of the values' columns, so that even a single
 // row keeps many loads in flight. A head of more than PAGE pairs takes several workgroups.
@@ -19,7 +19,7 @@ const PAIRS = {{ pairs }}u;
 const SHARES = (4 * CHUNKS + PAGE - 1) / PAGE;
 const LANES = PAGE;
 
-var<workgroup> turned: array<vec4f, HEIGHT * CHUNKS * 2>;
+var<workgroup> rotated_queries: array<vec4f, HEIGHT * CHUNKS * 2>;
 var<workgroup> weights: array<array<f32, PAGE + 4>, HEIGHT>;  // Padded: rows on different banks.
 
 fn four_weights(row: u32, index: u32) -> vec4f {
@@ -41,7 +41,7 @@ fn main(@builtin(workgroup_id) id: vec3u, builtins: Thread) {
     let slots = min(max(stop, base) - base, PAGE);
 
     // Workgroups that share a page all write it, and with the same bits, before they read it.
-    if given.caches != 0 {
+    if given.writes_kv != 0 {
         let first = max(task.position, base) - base;
         for (var item = first * CHUNKS + PAGE - 1 - thread; item < slots * CHUNKS; item += PAGE) {
             let slot = item / CHUNKS;
@@ -53,7 +53,7 @@ fn main(@builtin(workgroup_id) id: vec3u, builtins: Thread) {
         let token = task.token + row / given.group;
         let query_head = head * given.group + row % given.group;
         let column = item % (2 * CHUNKS) * 4;
-        turned[item] = vec4({% for c in range(4) %}query_at(token, query_head, column + {{ c }}), {% endfor %});
+        rotated_queries[item] = vec4({% for c in range(4) %}query_at(token, query_head, column + {{ c }}), {% endfor %});
     }
     if thread < HEIGHT {
         clear_peak(thread);
@@ -82,7 +82,7 @@ fn main(@builtin(workgroup_id) id: vec3u, builtins: Thread) {
 #   for r in range(height)
         {
             let at = 2 * ({{ r }} * CHUNKS + c + {{ a }});
-            score{{ r }} = add_products(Chunk(turned[at], turned[at + 1]), key{{ a }}, score{{ r }});
+            score{{ r }} = add_products(Chunk(rotated_queries[at], rotated_queries[at + 1]), key{{ a }}, score{{ r }});
         }
 #   endfor
 # endfor

@@ -19,7 +19,7 @@ struct Given {
     angles: u32,  // The section of cosines and sines.
     pairs: u32,
     interleaved: u32,
-    caches: u32,  // Whether attention_split writes the step's keys and values itself.
+    writes_kv: u32,  // Whether attention_split writes the step's keys and values itself.
     scale: f32,
     soft_cap: f32,  // Zero for none.
 }

@@ -1,11 +1,11 @@
 // A matmul's input, made ready by a workgroup a round at a time: a thread has one group of one run,
 // for each of HEIGHT tokens. With `int8`, each run is rounded to signed bytes with one scale.
 //
-// An RMS norm's gain is applied here. Its other factor needs the whole row, so it waits for the
+// An RMS norm's weight is applied here. Its other factor needs the whole row, so it waits for the
 // matmul's result, and no weight's load has to wait for it.
 var<storage, read> x: array<vec4f>;
 # if normalized
-var<storage, read> gain: array<vec4f>;
+var<storage, read> norm_weight: array<vec4f>;
 # endif
 
 const ROUND = THREADS / 8;  // Runs.
@@ -17,14 +17,14 @@ var<workgroup> groups: array<array<{{ "u32" if int8 else "vec4f" }}, THREADS>, H
 var<workgroup> extents: array<array<Extent, THREADS>, HEIGHT>;
 var<workgroup> summaries: array<array<Summary, ROUND>, HEIGHT>;
 
-struct Input { gain: vec4f, x: array<vec4f, HEIGHT> }
+struct Input { norm_weight: vec4f, x: array<vec4f, HEIGHT> }
 
 // Zeros past the row's end.
 fn load_input(starts: array<u32, HEIGHT>, index: u32) -> Input {
     var input = Input();
     if index < 8 * given.runs {
 # if normalized
-        input.gain = gain[index];
+        input.norm_weight = norm_weight[index];
 # endif
 # for t in range(height)
         input.x[{{ t }}] = x[starts[{{ t }}] + index];
@@ -50,7 +50,7 @@ fn rounded(y: vec4f, peak: f32) -> u32 {
 // Fills `groups` and `summaries`. Reading `summaries` takes a further barrier.
 fn share_input(input: Input, thread: u32) {
 # for t in range(height)
-    let y{{ t }} = input.x[{{ t }}]{{ " * input.gain" if normalized }};
+    let y{{ t }} = input.x[{{ t }}]{{ " * input.norm_weight" if normalized }};
 #   if not int8
     groups[{{ t }}][thread] = y{{ t }};
 #   endif

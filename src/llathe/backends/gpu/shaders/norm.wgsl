@@ -16,7 +16,7 @@ fn four_at(column: u32) -> vec4f {
     return vec4(x[column], x[column + 1], x[column + 2], x[column + 3]);
 }
 
-var<storage, read> gain: array<vec4f>;  // Weights and biases, taking turns.
+var<storage, read> norm_weight: array<vec4f>;  // Weights and biases, taking turns.
 var<workgroup> terms: array<f32, 256>;
 
 // One tree of additions, whether shuffles climb some of its levels or none.
@@ -60,9 +60,9 @@ fn measure(builtins: Thread, start: u32) -> Statistics {
 fn normalized(statistics: Statistics, start: u32, column: u32) -> vec4f {
     let x = (four_at(start + column) - statistics.mean) * statistics.scale;
 # if biased
-    return fma(x, gain[column / 2], gain[column / 2 + 1]);
+    return fma(x, norm_weight[column / 2], norm_weight[column / 2 + 1]);
 # else
-    return x * gain[column / 2];
+    return x * norm_weight[column / 2];
 # endif
 }
 

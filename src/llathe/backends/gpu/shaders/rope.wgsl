@@ -3,21 +3,21 @@ var<storage, read> queries: array<f32>;
 var<storage, read> keys: array<f32>;
 var<storage, read> values: array<f32>;
 
-// How a column is turned: by its own cosine, and by the sine of its `partner`.
-struct Turn { partner: u32, cosine: f32, sine: f32 }
+// How a column is rotated: by its own cosine, and by the sine of its `partner`.
+struct Rotation { partner: u32, cosine: f32, sine: f32 }
 
 // It has no branch on the column, so that a chunk's loads are all in flight at once.
-fn turn_of(token: u32, column: u32) -> Turn {
-    let turns = column < 2 * given.pairs;
+fn rotation_of(token: u32, column: u32) -> Rotation {
+    let rotates = column < 2 * given.pairs;
     let interleaved = given.interleaved != 0;
     let second = select(column >= given.pairs, column % 2 == 1, interleaved);
     let apart = select(given.pairs, 1, interleaved);
     let pair = select(column - u32(second) * given.pairs, column / 2, interleaved);
-    let at = select(0, 2 * token * given.pairs + pair, turns);
+    let at = select(0, 2 * token * given.pairs + pair, rotates);
     let cosine = bitcast<f32>(entry(given.angles, at));
     let sine = bitcast<f32>(entry(given.angles, at + given.pairs));
-    let partner = select(column, select(column + apart, column - apart, second), turns);
-    return Turn(partner, cosine, select(-sine, sine, second));
+    let partner = select(column, select(column + apart, column - apart, second), rotates);
+    return Rotation(partner, cosine, select(-sine, sine, second));
 }
 
 // These give zero for the columns that pad a head to whole chunks.
@@ -27,9 +27,9 @@ fn {{ name }}_at(token: u32, head: u32, padded: u32) -> f32 {
     let column = min(padded, given.head_size - 1);
     var x = {{ source }}[start + column];
 #   if name != "value"
-    let turn = turn_of(token, column);
-    let rotated = fma(x, turn.cosine, {{ source }}[start + turn.partner] * turn.sine);
-    x = select(x, rotated, turn.partner != column);
+    let rotation = rotation_of(token, column);
+    let rotated = fma(x, rotation.cosine, {{ source }}[start + rotation.partner] * rotation.sine);
+    x = select(x, rotated, rotation.partner != column);
 #   endif
     return select(0, x{{ " * given.scale" if name == "query" }}, column == padded);
 }

@@ -1,10 +1,10 @@
-// Turns queries and keys, and caches keys and values. A thread takes one chunk of a query, or of
+// Rotates queries and keys, and caches keys and values. A thread takes one chunk of a query, or of
 // a key and its value. Queries are scaled, and come out as [kv head][token][group][chunk].
 # set access = "read_write"
 # include "heads.wgsl"
 # include "cache.wgsl"
 # include "rope.wgsl"
-var<storage, read_write> turned: array<Chunk>;
+var<storage, read_write> rotated_queries: array<Chunk>;
 
 @compute @workgroup_size({{ ROW_THREADS }})
 fn main(@builtin(global_invocation_id) id: vec3u) {
@@ -18,7 +18,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     }
     if member < given.group {
         let row = (head * count(TOKENS) + token) * given.group + member;
-        turned[row * CHUNKS + chunk] = query_chunk(token, head * given.group + member, chunk);
+        rotated_queries[row * CHUNKS + chunk] = query_chunk(token, head * given.group + member, chunk);
     } else {
         let slot = entry(POSITIONS, token) % PAGE;
         let page = entry(PAGE_OF_TOKEN, given.which_cache * count(TOKENS) + token);

@@ -28,6 +28,8 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
         y *= other[row_start(given.other, row) + id.x];
 # elif operator == "soft_cap"
         y = soft_cap(y, given.cap);
+# elif operator != "select_rows"
+        {{ no_such_operator }}
 # endif
         out[row_start(given.out, id.y) + id.x] = y;
     }

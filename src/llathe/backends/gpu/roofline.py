@@ -1,4 +1,4 @@
-"""A GPU's limits, as far as WGSL reaches them."""
+"""A GPU's roofline: the peak bandwidth and multiply-add rates that WGSL reaches."""
 
 from collections.abc import Sequence
 
@@ -41,7 +41,7 @@ def probe(
     device: Device, memory: wgpu.GPUBuffer, out: wgpu.GPUBuffer, workgroups: int, kind: str
 ) -> Dispatch:
     """`kind` is "reads", or the operands to multiply."""
-    pipeline = device.pipeline(Shader.of("limits", kind=kind, chains=CHAINS, depth=DEPTH))
+    pipeline = device.pipeline(Shader.of("roofline", kind=kind, chains=CHAINS, depth=DEPTH))
     rounds = READ_ROUNDS if kind == "reads" else MULTIPLY_ROUNDS
     given = pipeline.source.pack_given({"rounds": rounds, "factor": 1.0, "codes": 0x01010101})
     return Dispatch(

@@ -16,8 +16,8 @@ fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) threa
     var sum{{ chain }} = {{ "vec4i" if kind == "int8" else "vec4f" }}(4 * ({{ chain }} * 256 + thread) + vec4u(0, 1, 2, 3));
 #   endif
 # endfor
-    for (var turn = 0u; turn < given.rounds; turn++) {
-        let start = (id.x * given.rounds + turn) * {{ chains }} * 256;
+    for (var repeat = 0u; repeat < given.rounds; repeat++) {
+        let start = (id.x * given.rounds + repeat) * {{ chains }} * 256;
 # for chain in range(chains)
 #   if kind == "reads"
         sum{{ chain }} += memory[start + {{ chain }} * 256 + thread];

@@ -10,7 +10,7 @@ from llathe.errors import RequestError
 
 def measure_limits(backend: Backend) -> Limits:
     if isinstance(backend, GpuBackend):
-        from llathe.backends.gpu import limits as gpu
+        from llathe.backends.gpu import roofline as gpu
 
         return gpu.measure_limits(backend.device)
     if isinstance(backend, CpuBackend):
