@@ -142,12 +142,12 @@ class Kit:
 
     def gpu_bench(self):
         for shape in self.shapes.gpu:
-            options = [*self.shapes.suite, "-r", 3, "-o", "json"]
+            options = [*self.shapes.suite, "--compute", "int8,f32", "-r", 2, "-o", "json"]
             self.call(f"bench {shape}", *LLATHE, "bench", *self.on_gpu(shape), *options)
 
     def gpu_profile(self):
         for shape in self.shapes.gpu:
-            options = [*self.shapes.profile, "-r", 1, "--json"]
+            options = [*self.shapes.profile, "--compute", "int8", "-r", 1, "--json"]
             self.call(f"profile {shape}", *LLATHE, "profile", *self.on_gpu(shape), *options)
         self.call("host time", "benchmarks/gpu_host.py")
 
