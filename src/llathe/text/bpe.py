@@ -22,6 +22,11 @@ _ALPHABET = frozenset(chr(_SPELL.get(byte, byte)) for byte in range(256))
 _CACHED_WORDS, _CACHED_LENGTH = 8192, 64
 
 
+def spell(data: bytes) -> str:
+    """Bytes as a byte-level vocabulary writes them."""
+    return data.decode("latin-1").translate(_SPELL)
+
+
 def merge(word: str, rank: Callable[[str, str], float | None]) -> list[str]:
     """BPE on one word: merge adjacent symbols, lowest rank first and then leftmost.
 
@@ -85,7 +90,7 @@ class Encoder:
 
     def _encode_word(self, word: str) -> tuple[int, ...]:
         if pre_tokenizer := self._vocabulary.pre_tokenizer:
-            word = word.encode().decode("latin-1").translate(_SPELL)
+            word = spell(word.encode())
             if pre_tokenizer.ignore_merges and word in self._ids:
                 return (self._ids[word],)
         ids = []

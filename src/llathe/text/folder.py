@@ -13,6 +13,7 @@ from llathe.formats.fields import Fields
 from llathe.text.metadata import write_metadata
 from llathe.text.pre_tokenizers import PreTokenizer, find_pre_tokenizer
 from llathe.text.sentencepiece import read_sentencepiece
+from llathe.text.tiktoken_model import read_tiktoken_model
 from llathe.text.tokenizer_json import Json, read_tokenizer_json
 from llathe.text.vocabulary import ROLES, SPACE, TokenType, Vocabulary, list_tokens
 
@@ -36,8 +37,14 @@ def read_folder(folder: Path, pre_tokenizer: PreTokenizer | None = None) -> Voca
             vocabulary = read_sentencepiece(folder / "tokenizer.model")
         elif (folder / "vocab.json").exists():
             vocabulary = _read_vocab_and_merges(folder, pre_tokenizer)
+        elif (folder / "tiktoken.model").exists():
+            vocabulary = read_tiktoken_model(
+                folder / "tiktoken.model", pre_tokenizer or _tiktoken_pre_tokenizer(settings)
+            )
         else:
-            raise ModelError(f"{folder} has no tokenizer.json, tokenizer.model or vocab.json")
+            raise ModelError(
+                f"{folder} has no tokenizer.json, tokenizer.model, vocab.json or tiktoken.model"
+            )
         added += [{**t, "id": int(i)} for i, t in settings.get("added_tokens_decoder", {}).items()]
         return _configure(_add_tokens(vocabulary, added), folder, settings)
     except OSError as error:
@@ -49,10 +56,11 @@ def read_folder(folder: Path, pre_tokenizer: PreTokenizer | None = None) -> Voca
 def vocabulary_metadata(folder: Path, size: int) -> dict[str, Any]:
     """A folder's tokenizer as GGUF's `tokenizer.*` keys, for a model with `size` rows of logits."""
     vocabulary = read_folder(folder)
-    if vocabulary.pre_tokenizer is None and vocabulary.merges is not None:
-        vocabulary = replace(
-            vocabulary, scores=_scores(vocabulary.tokens, vocabulary.merges, folder)
-        )
+    # Of the SentencePiece vocabularies, GGUF keeps the merges of Gemma 4's alone.
+    gemma4 = str(_json(folder / "config.json").get("model_type")).startswith("gemma4")
+    if vocabulary.pre_tokenizer is None and vocabulary.merges is not None and not gemma4:
+        scores = _scores(vocabulary.tokens, vocabulary.merges, folder)
+        vocabulary = replace(vocabulary, scores=scores, merges=None)
     return write_metadata(vocabulary, size)
 
 
@@ -76,6 +84,13 @@ def _read_vocab_and_merges(folder: Path, pre_tokenizer: PreTokenizer | None) -> 
     merges = [line for line in lines if not line.startswith("#version")]
     pre_tokenizer = pre_tokenizer or find_pre_tokenizer(None, tokens)
     return Vocabulary(tokens=tokens, kinds=kinds, merges=merges, pre_tokenizer=pre_tokenizer)
+
+
+def _tiktoken_pre_tokenizer(settings: Json) -> PreTokenizer:
+    """The pattern is in the folder's Python code, which is never run, so its name must tell."""
+    code = str(settings.get("auto_map"))
+    known = "tokenization_kimi." in code or "tokenization_moonshot." in code
+    return find_pre_tokenizer("kimi-k2" if known else None, ())
 
 
 def _add_tokens(vocabulary: Vocabulary, added: list[Json]) -> Vocabulary:

@@ -6,12 +6,21 @@ from typing import Any, TypeVar
 import numpy as np
 
 from llathe.errors import ModelError
+from llathe.text.end_tokens import ENDS
 from llathe.text.pre_tokenizers import PreTokenizer, find_pre_tokenizer, gguf_name
-from llathe.text.vocabulary import ROLES, Prefix, TokenType, Vocabulary, padding_token
+from llathe.text.tiktoken_model import derive_merges, scores_by_id
+from llathe.text.vocabulary import ROLES, Prefix, TokenType, Vocabulary, padding_token, type_bytes
 
 T = TypeVar("T")
 
 _END_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# The names of BPE by merges over characters, not bytes, and whether each always wants BOS.
+_CHARACTER_BPE = {
+    "gemma4": True,
+    "granite-embed-multi-311m": True,
+    "sarvam-moe": False,
+    "domyn-small": False,
+}
 _INFILL_ROLES = (("fim_pre", "prefix"), ("fim_suf", "suffix"), ("fim_mid", "middle"))
 
 
@@ -22,10 +31,10 @@ def read_metadata(
     model = _scalar(metadata, "ggml.model", str)
     if model in (None, "none", "no_vocab"):
         raise ModelError("the model has no vocabulary (tokenizer.ggml.model)")
-    if model not in ("gpt2", "llama"):
+    if model not in ("gpt2", "llama", "gemma4"):
         raise ModelError(
             f"the tokenizer {model!r} is not supported, "
-            "only byte-level BPE ('gpt2') and SentencePiece ('llama')"
+            "only byte-level BPE ('gpt2') and SentencePiece ('llama', 'gemma4')"
         )
     tokens = _strings(metadata, "ggml.tokens")
     if not tokens:
@@ -38,11 +47,22 @@ def read_metadata(
         # Converters write -1, as an unsigned number, for "none".
         return index if index is not None and 0 <= index < len(tokens) else None
 
-    if model == "gpt2":
-        pre_tokenizer = pre_tokenizer or find_pre_tokenizer(
-            _scalar(metadata, "ggml.pre", str), tokens
-        )
-        merges, scores = _strings(metadata, "ggml.merges"), []
+    add_bos = _scalar(metadata, "ggml.add_bos_token", bool)
+    name = _scalar(metadata, "ggml.pre", str) if model == "gpt2" and not pre_tokenizer else model
+    scores: Sequence[float]
+    if name in _CHARACTER_BPE:
+        pre_tokenizer, merges, scores = None, _strings(metadata, "ggml.merges"), []
+        kinds = type_bytes(tokens, kinds)
+        first = _scalar(metadata, "ggml.metaspace.prepend_scheme", str) == "first"
+        prefix, wants_bos, usual = Prefix.FIRST if first else Prefix.NEVER, False, {}
+        # Early Gemma 4 files wrongly decline BOS.
+        add_bos = add_bos or _CHARACTER_BPE[name]
+    elif model == "gpt2":
+        pre_tokenizer = pre_tokenizer or find_pre_tokenizer(name, tokens)
+        if name == "kimi-k2" and "tokenizer.ggml.merges" not in metadata:
+            merges, scores = None, scores_by_id(len(tokens))
+        else:
+            merges, scores = _strings(metadata, "ggml.merges"), []
         prefix, wants_bos, usual = Prefix.NEVER, pre_tokenizer.wants_bos, {}
     else:
         pre_tokenizer = None
@@ -53,7 +73,6 @@ def read_metadata(
     roles = {role: token_id(key, usual.get(role)) for role, key in ROLES.items()}
     declared = (token_id(role, token_id(older)) for role, older in _INFILL_ROLES)
     infill = [index for index in declared if index is not None]
-    add_bos = _scalar(metadata, "ggml.add_bos_token", bool)
     return Vocabulary(
         tokens=tokens,
         kinds=kinds,
@@ -85,15 +104,20 @@ def write_metadata(vocabulary: Vocabulary, size: int) -> dict[str, Any]:
         ),
         "add_bos_token": vocabulary.wants_bos,
     }
-    if vocabulary.pre_tokenizer is None:
+    if vocabulary.pre_tokenizer is None and vocabulary.merges is not None:
+        keys |= {"model": "gemma4", "merges": vocabulary.merges, "add_space_prefix": False}
+    elif vocabulary.pre_tokenizer is None:
         scores = np.array([*vocabulary.scores[:size], *[0] * len(padding)], np.float32)
         spaced = vocabulary.prefix is not Prefix.NEVER
         keys |= {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": spaced}
     else:
         name = gguf_name(vocabulary.pre_tokenizer)
-        keys |= {"model": "gpt2", "pre": name, "merges": vocabulary.merges}
+        merges = derive_merges(vocabulary) if vocabulary.merges is None else vocabulary.merges
+        keys |= {"model": "gpt2", "pre": name, "merges": merges}
     ids = {ROLES[role]: index for role, index in vocabulary.roles.items()}
-    ids |= zip(("eot", "eom"), vocabulary.other_ends, strict=False)
+    # There are keys for only two more end tokens, and the well-known ones need none.
+    others = sorted(vocabulary.other_ends, key=lambda index: vocabulary.tokens[index] in ENDS)
+    ids |= zip(("eot", "eom"), others, strict=False)
     keys |= {f"{role}_token_id": index for role, index in ids.items() if index < size}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     if vocabulary.chat_template:

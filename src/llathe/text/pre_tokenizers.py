@@ -1,16 +1,35 @@
 """Pre-tokenizers: the regular expressions that cut text into words before byte-level BPE.
 
 A GGUF file only names its pre-tokenizer, in `tokenizer.ggml.pre`, so the patterns behind the names
-are kept here. Users override the name with the `splitter` option.
+are kept here. They are the makers' own, where llama.cpp only approximates some. Users override the
+name with the `splitter` option.
 """
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import regex
 
 from llathe.errors import ModelError, RequestError
+from llathe.text.patterns import (
+    CHINESE_AND_JAPANESE,
+    CONTRACTION,
+    DEEPSEEK_ASIAN,
+    DEEPSEEK_LETTERS,
+    DIGIT,
+    FINAL_SPACES,
+    GPT2_WORDS,
+    LEAD,
+    PUNCTUATION,
+    SPACES,
+    SYMBOLS,
+    THOUSANDS,
+    THREE_DIGITS,
+    WORD,
+    cased_word,
+    compile_pattern,
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +44,7 @@ class PreTokenizer:
 
     def split(self, text: str) -> list[str]:
         words = [text]
-        for pattern in map(regex.compile, self.patterns):
+        for pattern in map(compile_pattern, self.patterns):
             words = [part for word in words for part in _cut(pattern, word) if part]
         return words
 
@@ -39,47 +58,116 @@ def _cut(pattern: "regex.Pattern[str]", text: str) -> Iterator[str]:
     yield text[end:]
 
 
-DIGIT = r"\p{N}"
-GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+def _llama3_like(word: str = WORD, number: str = THREE_DIGITS, after: str = r"[\r\n]*") -> str:
+    """The pattern of Llama 3, which most later ones vary. `after` is what symbols take along."""
+    return f"{word}|{number}|{SYMBOLS}{after}|{SPACES}"
 
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_LETTERS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
-_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-# As in llama.cpp, only ASCII letters have a case: any other letter counts as both.
-_UPPER, _LOWER = r"[[\p{L}\p{M}]--[a-z]]", r"[[\p{L}\p{M}]--[A-Z]]"
-_CASED = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-# As in llama.cpp, the spaces in this range are left out of it.
-_ASIAN = r"(?V1)[[\u0800-\u9fa5\uac00-\ud7ff]--\s]+"
 
-PRE_TOKENIZERS = {
+_LLAMA3, _QWEN2 = _llama3_like(), _llama3_like(number=DIGIT)
+_GPT4O_WORD, _SLASHES = cased_word(f"{CONTRACTION}?"), r"[\r\n/]*"
+_KIMI_WORD = r"\p{Han}+|" + cased_word(f"{CONTRACTION}?", excluded=r"\p{Han}")
+_DEEPSEEK3_WORD = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+_SIGNS = r" ?[\p{P}\p{S}]+"
+_BLOOM = r" ?[^\s()|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c]+"
+
+# The names that llathe writes. Of two that behave alike, the earlier is chosen.
+_DISTINCT = {
     "gpt-2": PreTokenizer((GPT2_WORDS,)),
-    "llama-bpe": PreTokenizer(
-        (rf"{_LETTERS}|{DIGIT}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}",),
-        ignore_merges=True,
-        wants_bos=True,
-    ),
-    "dbrx": PreTokenizer((rf"{_LETTERS}|{DIGIT}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}",)),
-    "qwen2": PreTokenizer((rf"{_LETTERS}|{DIGIT}|{_SYMBOLS}[\r\n]*|{_SPACES}",)),
     "starcoder": PreTokenizer((DIGIT, GPT2_WORDS)),
-    "tekken": PreTokenizer(
-        (rf"(?V1){_CASED}|{DIGIT}|{_SYMBOLS}[\r\n/]*|{_SPACES}",),
-        ignore_merges=True,
-        wants_bos=True,
+    "falcon": PreTokenizer((f"{PUNCTUATION}+", GPT2_WORDS, "[0-9]{3}")),
+    "bloom": PreTokenizer((_BLOOM,)),
+    "viking": PreTokenizer((_BLOOM, DIGIT)),
+    "llama-bpe": PreTokenizer((_LLAMA3,), ignore_merges=True, wants_bos=True),
+    "dbrx": PreTokenizer((_LLAMA3,)),
+    "minicpm5": PreTokenizer((THREE_DIGITS, _LLAMA3), ignore_merges=True),
+    "k2-horizon": PreTokenizer(
+        (_llama3_like(rf"{CONTRACTION}|{LEAD}[\p{{L}}\p{{M}}\u200c\u200d]+"),)
     ),
-    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, DIGIT)),
+    "qwen2": PreTokenizer((_QWEN2,)),
+    "qwen35": PreTokenizer(
+        (
+            rf"{CONTRACTION}|{LEAD}[\p{{L}}\p{{M}}]+|{DIGIT}"
+            rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}",
+        )
+    ),
+    "seed-coder": PreTokenizer((_llama3_like(number=DIGIT, after=""),)),
+    "ufakzeka": PreTokenizer((_llama3_like(rf"{LEAD}\p{{L}}+", DIGIT),)),
+    "laguna": PreTokenizer((r"\n+", _QWEN2)),
+    "exaone-moe": PreTokenizer(
+        (
+            _llama3_like(
+                rf"{CONTRACTION}|{LEAD}\p{{L}}(?:[\p{{L}}\p{{M}}]| \p{{L}})*+", DIGIT, r"[\r\n/]?"
+            ),
+        )
+    ),
+    "tekken": PreTokenizer(
+        (_llama3_like(cased_word(), DIGIT, _SLASHES),), ignore_merges=True, wants_bos=True
+    ),
+    "tekken-num3": PreTokenizer(
+        (_llama3_like(cased_word(), THOUSANDS, _SLASHES),), ignore_merges=True, wants_bos=True
+    ),
+    "gpt-4o": PreTokenizer((_llama3_like(_GPT4O_WORD, after=_SLASHES),)),
+    "kimi-k2": PreTokenizer((_llama3_like(_KIMI_WORD),), ignore_merges=True),
+    "youtu": PreTokenizer(
+        (
+            r"[\uac00-\ud7a3\u3131-\u318e]+|[\u3105-\u312f]+"
+            r"|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f"
+            rf"\ufe30-\ufe4f]+|{CHINESE_AND_JAPANESE}",
+            _llama3_like(_GPT4O_WORD, DIGIT, _SLASHES),
+        ),
+        ignore_merges=True,
+    ),
+    "flint": PreTokenizer(
+        (THREE_DIGITS, CHINESE_AND_JAPANESE, rf"{_GPT4O_WORD}|{_SIGNS}[\r\n]*|{SPACES}")
+    ),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_ASIAN, DIGIT)),
+    "deepseek-llm": PreTokenizer(
+        (
+            r"[\r\n]",
+            DEEPSEEK_LETTERS,
+            r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+            FINAL_SPACES,
+            DEEPSEEK_ASIAN,
+            f"{DIGIT}+",
+        )
+    ),
+    "deepseek-v3": PreTokenizer(
+        (THREE_DIGITS, CHINESE_AND_JAPANESE, rf"{_DEEPSEEK3_WORD}|{_SIGNS}[\r\n]*|{SPACES}")
+    ),
+    "spark2_5": PreTokenizer(
+        (
+            THREE_DIGITS,
+            CHINESE_AND_JAPANESE,
+            rf"{_DEEPSEEK3_WORD}|{_SIGNS}|[\r\n]|\s+(?!\S)|\s+",
+            DIGIT,
+        )
+    ),
 }
 _ALIASES = {
-    "gpt-2": "phi-2 mpt olmo jais trillion gigachat mellum a.x-4.0 exaone4 granite-docling",
-    "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
-    "dbrx": "smaug-bpe",
-    "qwen2": "deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open",
+    "gpt-2": "phi-2 mpt olmo jais trillion gigachat mellum a.x-4.0 exaone4 granite-docling "
+    "modern-bert roberta-bpe jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code",
     "starcoder": "smollm refact command-r codeshell exaone minerva-7b mellum2",
+    "bloom": "poro-chat gpt3-finnish",
+    "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
+    "dbrx": "smaug-bpe chatglm-bpe",
+    "qwen2": "deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open f2llmv2 domyn-edge "
+    "grok-2 bailingmoe bailingmoe2 llada-moe",
     "tekken": "pixtral",
+    "gpt-4o": "llama4 kanana2 talkie minimax-m2",
+    "deepseek-v3": "hunyuan-dense hy_v4 joyai-llm",
 }
-PRE_TOKENIZERS |= {
-    alias: PRE_TOKENIZERS[name] for name in _ALIASES for alias in _ALIASES[name].split()
-}
+# These are aliases too, except that they take whole words without merging.
+_WHOLE_WORD_ALIASES = {"dbrx": "glm4 glm5", "gpt-4o": "inkling2 granite-embed-multi-97m"}
+
+PRE_TOKENIZERS = (
+    _DISTINCT
+    | {alias: _DISTINCT[name] for name in _ALIASES for alias in _ALIASES[name].split()}
+    | {
+        alias: replace(_DISTINCT[name], ignore_merges=True)
+        for name, aliases in _WHOLE_WORD_ALIASES.items()
+        for alias in aliases.split()
+    }
+)
 
 _FINGERPRINTS = {
     "822300499901dffb": "gpt-2",
@@ -92,7 +180,13 @@ _FINGERPRINTS = {
 }
 
 # Every two pre-tokenizers above cut this differently, unless their patterns are the same.
-_PROBE = "It's THEY'RE camelCase 1234567 x86 3.14 (a_b)!\n/c;\r\n\n  \t d   é 漢字。😀  \n "
+_PROBE = (
+    "It's THEY'RE camelCase 1234567 x86 3.14 (a_b)!\n/c;\r\n\n  \t d   é 漢字。😀  \n "
+    "éÉa e\u0301e a漢字かな 한글 a+b o'sea  12 \u200cx\u200dy ?\n\n"
+)
+# A vocabulary that was trained on single digits has no token for several, so it gives the same ids
+# however its numbers are cut.
+_SAME_IDS = {(f"{PUNCTUATION}+", GPT2_WORDS, "[0-9]"): "falcon"}
 
 
 def fingerprint(tokens: Sequence[str]) -> str:
@@ -124,8 +218,10 @@ def named_pre_tokenizer(name: str) -> PreTokenizer:
 
 def gguf_name(pre_tokenizer: PreTokenizer) -> str:
     """The GGUF name of the pre-tokenizer that behaves like this one, whatever its patterns."""
+    if pre_tokenizer.patterns in _SAME_IDS:
+        return _SAME_IDS[pre_tokenizer.patterns]
     words = pre_tokenizer.split(_PROBE)
-    alike = [name for name, known in PRE_TOKENIZERS.items() if known.split(_PROBE) == words]
+    alike = [name for name, known in _DISTINCT.items() if known.split(_PROBE) == words]
     if not alike:
         raise ModelError(
             f"no GGUF splitter is known for the patterns {list(pre_tokenizer.patterns)}"
@@ -136,4 +232,4 @@ def gguf_name(pre_tokenizer: PreTokenizer) -> str:
 
 
 def _names() -> str:
-    return ", ".join(sorted(PRE_TOKENIZERS))
+    return ", ".join(sorted(_DISTINCT)) + " and their other names in GGUF"

@@ -11,6 +11,7 @@ from llathe.formats.checkpoint import Checkpoint
 from llathe.text.bpe import Encoder, token_bytes
 from llathe.text.chat_template import ChatTemplate, Message
 from llathe.text.checks import check_text
+from llathe.text.end_tokens import ENDS, find_end_tokens
 from llathe.text.folder import read_folder
 from llathe.text.metadata import read_metadata
 from llathe.text.pre_tokenizers import named_pre_tokenizer
@@ -18,19 +19,11 @@ from llathe.text.special import TokenMatcher, unescape
 from llathe.text.tools import tool_names
 from llathe.text.vocabulary import SPACE, Prefix, TokenType, Vocabulary, padding_token
 
-# Files often declare only one of their end tokens, and give the others the wrong type.
-_ENDS = frozenset(
-    """<|endoftext|> <|end_of_text|> <|im_end|> <|eot_id|> <|eom_id|> <|end|> <end_of_turn> <EOT>
-    ▁<EOT> <｜end▁of▁sentence｜> <|fim_pad|> <fim_pad> <|repo_name|> <repo_name> <|file_sep|>
-    <file_sep> <|file_separator|>""".split()  # noqa: RUF001, SIM905
-)
-# Nor are infill markers always typed as the control tokens that they are.
-_ALWAYS_CONTROL = _ENDS | frozenset(
+# End tokens and infill markers are not always typed as the control tokens that they are.
+_ALWAYS_CONTROL = ENDS | frozenset(
     """<|fim_prefix|> <|fim_suffix|> <|fim_middle|> <fim_prefix> <fim_suffix> <fim_middle> ▁<PRE>
     ▁<SUF> ▁<MID> <｜fim▁begin｜> <｜fim▁hole｜> <｜fim▁end｜>""".split()  # noqa: RUF001, SIM905
 )
-# These are ordinary text in some vocabularies.
-_ENDS_IF_CONTROL = frozenset({"</s>", "<eos>", "[EOS]", "[EOT]"})
 
 # User-defined tokens that abbreviate text and mark nothing: white space, words, Gemma's HTML tags.
 _ABBREVIATION = re.compile(
@@ -82,10 +75,8 @@ class Tokenizer:
             for token, index in special.items()
             if token in _ALWAYS_CONTROL or kinds[index] != TokenType.USER_DEFINED
         )
-        ends = {special[token] for token in special.keys() & _ENDS}
-        ends |= {special[token] for token in special.keys() & _ENDS_IF_CONTROL} & self._control
-        ends |= {*vocabulary.other_ends, roles.get("eos", size)}
-        self.end_tokens = frozenset(index for index in ends if index < size)
+        declared = [i for i in (*vocabulary.other_ends, roles.get("eos", size)) if i < size]
+        self.end_tokens = find_end_tokens(special, self._control, declared)
 
         abbreviations = {
             token: index

@@ -4,11 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import regex
-
 from llathe.errors import ModelError
-from llathe.text.pre_tokenizers import DIGIT, GPT2_WORDS, PreTokenizer
-from llathe.text.vocabulary import Prefix, TokenType, Vocabulary, list_tokens
+from llathe.text.patterns import DIGIT, GPT2_WORDS, PUNCTUATION, compile_pattern, linear_form
+from llathe.text.pre_tokenizers import PreTokenizer
+from llathe.text.vocabulary import Prefix, Vocabulary, list_tokens, type_bytes
 
 Json = dict[str, Any]
 
@@ -22,7 +21,7 @@ def read_tokenizer_json(pipeline: Json, pre_tokenizer: PreTokenizer | None) -> V
         raise ModelError(f"tokenizer.json has an unsupported {model.get('type', 'BPE')} model")
     options: Json = {}
     patterns: list[str] = []
-    byte_level, escapes_spaces = model.get("byte_level", False), False
+    byte_level, spelled, escapes_spaces = model.get("byte_level", False), False, False
     stages = ("normalizer", "piece_normalizer", "pre_tokenizer")
     for step in _steps([pipeline.get(stage) for stage in stages]):
         match step:
@@ -41,11 +40,15 @@ def read_tokenizer_json(pipeline: Json, pre_tokenizer: PreTokenizer | None) -> V
                     step.get("prepend_scheme") or step.get("prepend") or usual
                 ]
             case {"type": "Split", "pattern": {"Regex": str(pattern)}} if _keeps_matches(step):
-                patterns.append(regex.compile(pattern).pattern)
+                patterns.append(compile_pattern(linear_form(pattern)).pattern)
             case {"type": "Digits"}:
-                patterns.append(DIGIT if step.get("individual_digits") else f"{DIGIT}+")
+                # After ByteLevel, the digits of other scripts are no longer characters.
+                digit = "[0-9]" if spelled else DIGIT
+                patterns.append(digit if step.get("individual_digits") else f"{digit}+")
+            case {"type": "Punctuation", "behavior": "Isolated" | "Contiguous" as behavior}:
+                patterns.append(PUNCTUATION if behavior == "Isolated" else f"{PUNCTUATION}+")
             case {"type": "ByteLevel"}:
-                byte_level = True
+                byte_level = spelled = True
                 patterns += [GPT2_WORDS] if step.get("use_regex", True) else []
                 if step.get("add_prefix_space"):
                     options["prefix"] = Prefix.UNLESS_SPACED
@@ -60,9 +63,7 @@ def read_tokenizer_json(pipeline: Json, pre_tokenizer: PreTokenizer | None) -> V
 
     tokens, kinds = list_tokens({index: token for token, index in model["vocab"].items()})
     if not byte_level:
-        for byte in range(256):
-            if (index := model["vocab"].get(f"<0x{byte:02X}>")) is not None:
-                kinds[index] = TokenType.BYTE
+        kinds = type_bytes(tokens, kinds)
     for step in _steps([pipeline.get("post_processor")]):
         if first := step.get("single", [{}])[0].get("SpecialToken"):
             options["roles"] = {"bos": step["special_tokens"][first["id"]]["ids"][0]}

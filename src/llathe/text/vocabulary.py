@@ -66,6 +66,13 @@ def padding_token(index: int) -> str:
     return f"[PAD{index}]"
 
 
+def type_bytes(tokens: Sequence[str], kinds: Sequence[int]) -> list[int]:
+    """The kinds, with SentencePiece's tokens for bytes typed as such."""
+    spelled = {f"<0x{byte:02X}>" for byte in range(256)}
+    pairs = zip(tokens, kinds, strict=True)
+    return [TokenType.BYTE if token in spelled else kind for token, kind in pairs]
+
+
 def list_tokens(tokens: Mapping[int, str]) -> tuple[list[str], list[int]]:
     """Tokens and their kinds as lists, with padding in any gaps."""
     if not 0 <= min(tokens) <= max(tokens) < _MOST_TOKENS:
