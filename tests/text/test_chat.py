@@ -1,8 +1,10 @@
 from datetime import date
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.oracles import llama_cpp_source, require_modules
 from support.texts import byte_level, controls, pieces, sentencepiece
 from support.tiny import BOS, TOKENS
 
@@ -114,3 +116,27 @@ def test_endless_nesting_is_refused():
     nested.append(nested)
     with pytest.raises(RequestError, match="nested too deeply"):
         render("x", [{"role": "user", "content": "hi", "extra": nested}])
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    "name",
+    [
+        *["openai-gpt-oss-120b", "ibm-granite-granite-3.3-2B-Instruct", "Qwen3-Coder"],
+        *["deepseek-ai-DeepSeek-V3.1", "GLM-4.7-Flash", "moonshotai-Kimi-K2", "Qwen3.5-4B"],
+        *["mistralai-Ministral-3-14B-Reasoning-2512", "mistralai-Mistral-Nemo-Instruct-2407"],
+        *["google-gemma-4-31B-it", "LFM2-8B-A1B", "NVIDIA-Nemotron-Nano-v2"],
+    ],
+)
+def test_real_templates_render_as_in_transformers(name):
+    require_modules("transformers")
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template = Path(llama_cpp_source(), "models", "templates", f"{name}.jinja").read_text("utf-8")
+    roles = ["system", "user", "assistant", "user"]
+    messages = [{"role": role, "content": f"Turn {i}."} for i, role in enumerate(roles)]
+    tokens = {"bos_token": "<s>", "eos_token": "</s>"}
+    [expected], _ = render_jinja_template(
+        [messages], chat_template=template, add_generation_prompt=True, **tokens
+    )
+    assert render(template, messages, **tokens) == expected

@@ -8,6 +8,8 @@ from support.tiny import MERGES, TOKENS
 from llathe.errors import LlatheError, ModelError
 from llathe.formats.checkpoint import Checkpoint
 from llathe.text import load_tokenizer, vocabulary_metadata
+from llathe.text.patterns import compile_pattern
+from llathe.text.tokenizer_json import read_tokenizer_json
 
 VOCAB = {token: index for index, token in enumerate(TOKENS[:266])}
 ADDED = [
@@ -117,6 +119,7 @@ def test_bad_pipelines(tmp_path, pipeline, cause):
         ("tokenizer.model", b"version https://git-lfs", "tokenizer.model is a Git LFS pointer"),
         ("tokenizer.model", b"", "tokenizer.model is empty"),
         ("tokenizer.model", b"\n\x7fcut", "not a SentencePiece model"),
+        ("tiktoken.model", b"YQ== 0", "names no splitter"),
         ("vocab.json", b'{"a": 0}', "cannot read .*merges.txt"),
     ],
 )
@@ -137,6 +140,40 @@ def test_gguf_metadata_is_padded_and_reads_back(tmp_path):
     assert len(metadata["tokenizer.ggml.tokens"]) == 288
     assert (copy.size, copy.end_tokens, copy.encode_chat(HELLO)) == (270, {266, 267}, [266])
     assert list(map(copy.encode, AWKWARD)) == list(map(original.encode, AWKWARD))
+
+
+def test_gguf_metadata_declares_the_end_tokens_that_no_spelling_gives_away(tmp_path):
+    spellings = ["<a>", "<|im_end|>", "<|endoftext|>", "<b>", "<c>"]
+    added = [{"id": 266 + i, "content": text, "special": True} for i, text in enumerate(spellings)]
+    ends = list(range(266, 271))
+    load(tmp_path, tokenizer={"added_tokens": added}, generation_config={"eos_token_id": ends})
+    copy = load_tokenizer(
+        Checkpoint(tmp_path / "model.gguf", vocabulary_metadata(tmp_path, 288), {})
+    )
+    assert copy.end_tokens == set(ends)
+
+
+@pytest.mark.parametrize("data", [b"YQ== 0\nYg", b"YQ== x", b"Y!== 0", b"YQ== -1", b"\n"])
+def test_a_malformed_tiktoken_model(tmp_path, data):
+    (tmp_path / "tiktoken.model").write_bytes(data)
+    with pytest.raises(ModelError, match="not a tiktoken vocabulary"):
+        reload(tmp_path, "kimi-k2")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "run"),
+    [(r"\s+$", " "), (r"x|\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}", "7")],
+)
+def test_published_patterns_that_are_quadratic_take_linear_time(pattern, run):
+    split = {
+        "type": "Split",
+        "pattern": {"Regex": pattern},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    steps = {"type": "Sequence", "pretokenizers": [split, PIPELINE["pre_tokenizer"]]}
+    vocabulary = read_tokenizer_json(PIPELINE | {"pre_tokenizer": steps}, None)
+    compile_pattern(vocabulary.pre_tokenizer.patterns[0]).sub("", run * 200_000 + "x", timeout=5)
 
 
 def test_gguf_metadata_may_drop_added_tokens_only(tmp_path):

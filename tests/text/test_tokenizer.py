@@ -13,6 +13,7 @@ from llathe.errors import ModelError, RequestError
 from llathe.models import open_checkpoint
 from llathe.text import load_tokenizer
 from llathe.text.bpe import merge
+from llathe.text.patterns import compile_pattern
 from llathe.text.pre_tokenizers import PRE_TOKENIZERS, gguf_name
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -20,14 +21,28 @@ seeded = settings(derandomize=True, deadline=None, max_examples=60, database=Non
 
 def real_vocabulary(name):
     path = llama_cpp_vocabulary(name)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     ids = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) > 40
     return open_checkpoint(path), texts, ids
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "command-r", "mpt", "refact"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen2",
+        "llama-bpe",
+        "command-r",
+        "mpt",
+        "refact",
+        "deepseek-llm",
+        "falcon",
+        "qwen35",
+        "gemma-4",
+    ],
+)
 def test_real_vocabularies_that_name_their_splitters(name):
     checkpoint, texts, ids = real_vocabulary(name)
     assert list(map(load_tokenizer(checkpoint).encode, texts)) == ids
@@ -58,7 +73,19 @@ def test_an_override_beats_the_file_and_must_be_known():
 
 def test_each_splitter_is_told_from_the_others_by_its_behaviour():
     for splitter in PRE_TOKENIZERS.values():
-        assert PRE_TOKENIZERS[gguf_name(splitter)] == splitter
+        assert PRE_TOKENIZERS[gguf_name(splitter)].patterns == splitter.patterns
+    assert [gguf_name(PRE_TOKENIZERS[name]) for name in ("glm4", "chatglm-bpe", "inkling2")] == [
+        *["llama-bpe", "dbrx", "gpt-4o"]
+    ]
+
+
+def test_every_splitter_takes_linear_time():
+    """A pattern that rescans one of these runs from each of its characters runs out of time."""
+    runs = [" ", "7", "A", "\u0301", "漢", "!"]
+    texts = [f"{run * 30_000}1x" for run in runs]
+    for pattern in {pattern for known in PRE_TOKENIZERS.values() for pattern in known.patterns}:
+        for text in texts:
+            compile_pattern(pattern).sub("", text, timeout=1)
 
 
 def test_only_some_splitters_take_a_whole_word_that_no_merge_reaches():
@@ -165,6 +192,28 @@ def test_end_tokens_come_from_keys_and_spellings():
     assert pieces(tokenizer, sorted(tokenizer.end_tokens)) == [
         *["!", "<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|file_sep|>", "<bye>", "<eos>"]
     ]
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|return|>", "<|call|>"], ["<|end|>", "<|start|>"]),
+        (["<|flush|>", "<|calls|>"], ["<|end|>"]),
+        (["<|end|>"], ["<|user|>", "<|tool_response|>"]),
+        (["<|user|>", "<|observation|>"], ["<|assistant|>"]),
+        (["<turn|>", "<|tool_response>"], ["<|turn>", "<tool_call|>"]),
+    ],
+    ids=["gpt-oss", "solar-open", "phi-4", "glm", "gemma-4"],
+)
+def test_the_end_tokens_of_families(ends, others):
+    tokenizer = byte_level(dict.fromkeys(ends + others, 4))
+    added = sorted(token for token in tokenizer.end_tokens if token >= len(TOKENS))
+    assert pieces(tokenizer, added) == ends
+
+
+def test_gpt_oss_goes_on_after_a_message_whatever_its_file_declares():
+    added = dict.fromkeys(["<|end|>", "<|return|>", "<|call|>"], 3)
+    assert len(TOKENS) not in byte_level(added, eot_token_id=len(TOKENS)).end_tokens
 
 
 @pytest.mark.parametrize(
