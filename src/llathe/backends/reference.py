@@ -19,18 +19,25 @@ from llathe.graph import (
     Attention,
     Batch,
     Cache,
+    Concatenate,
     Embed,
+    Experts,
+    Gate,
     GatedLinear,
     Graph,
+    HeadLinear,
     Linear,
     Multiply,
     Node,
     Norm,
     Rotary,
+    Router,
+    ScaleByPosition,
     SelectRows,
     SoftCap,
 )
 from llathe.graph.batch import Integers
+from llathe.graph.experts import GATE_LIMIT, GATE_SLOPE
 
 PAGE_SIZE = 16
 
@@ -85,10 +92,16 @@ class ReferenceProgram(Program):
                 return normalize(node, inputs[0])
             case Linear():
                 y = self._multiply(inputs[0], node.weight)
-                return activate(node.activation, y if node.bias is None else y + node.bias)
+                y = activate(node.activation, y if node.bias is None else y + node.bias)
+                return y * np.float32(node.scale)
             case GatedLinear():
                 gate = activate(node.activation, self._multiply(inputs[0], node.gate))
                 return gate * self._multiply(inputs[0], node.up)
+            case HeadLinear():
+                heads = np.split(inputs[0], node.weight.shape[0], 1)
+                return np.hstack([self._multiply(x, node.weight, n) for n, x in enumerate(heads)])
+            case Experts():
+                return self._mix(node, *inputs)
             case Attention():
                 return self._attend(node, batch, *inputs)
             case Add():
@@ -97,18 +110,47 @@ class ReferenceProgram(Program):
                 return inputs[0] * inputs[1]
             case SoftCap():
                 return soft_cap(inputs[0], node.cap)
+            case Concatenate():
+                halves = [x.reshape(len(x), node.heads, x.shape[1] // node.heads) for x in inputs]
+                return np.concatenate(halves, 2).reshape(-1, node.width)
+            case ScaleByPosition():
+                factors = node.factors.take(batch.positions // node.period, mode="clip")
+                return inputs[0] * factors[:, None]
             case SelectRows():
                 return inputs[0][batch.outputs]
         raise NotImplementedError(type(node).__name__)
 
-    def _multiply(self, x: Floats, weight: Tensor) -> Floats:
-        return (x.astype(np.float64) @ self._weights(weight).T).astype(np.float32)
+    def _multiply(self, x: Floats, weight: Tensor, index: int = 0) -> Floats:
+        """x times a matrix, or times the `index`th of a stack."""
+        matrix = self._weights(weight).reshape(-1, *weight.shape[-2:])[index]
+        return (x.astype(np.float64) @ matrix.T).astype(np.float32)
+
+    def _mix(self, node: Experts, x: Floats, logits: Floats) -> Floats:
+        def linear(x: Floats, weight: Tensor, bias: Floats | None, expert: int) -> Floats:
+            y = self._multiply(x, weight, expert)
+            if bias is not None:
+                y += bias[expert]
+            return y
+
+        chosen, weights = route(node.router, logits)
+        total = np.zeros((len(x), node.width))
+        for expert in np.unique(chosen):
+            rows, ranks = np.nonzero(chosen == expert)
+            gate = linear(x[rows], node.gate, node.gate_bias, expert)
+            hidden = gated(node.activation, gate, linear(x[rows], node.up, node.up_bias, expert))
+            y = linear(hidden, node.down, node.down_bias, expert)
+            total[rows] += weights[rows, ranks, None] * y
+        return total.astype(np.float32)
 
     def _attend(self, node: Attention, batch: Batch, *inputs: Floats) -> Floats:
-        queries, keys, values = (x.reshape(len(x), -1, node.head_size) for x in inputs)
+        # Latent attention's values are its keys, of which `attend` takes the last columns.
+        sources = (inputs[0], inputs[1], inputs[-1])
+        queries, keys, values = (x.reshape(len(x), -1, node.head_size) for x in sources)
         if node.rotary:
             queries, keys = (rotate(node.rotary, x, batch.positions) for x in (queries, keys))
-        fresh = as_cached(np.stack([keys, values], 1), self.settings.kv)
+        fresh = as_cached(
+            np.stack([keys, keys if node.latent_size else values], 1), self.settings.kv
+        )
         results = []
         for sequence in range(len(batch.starts) - 1):
             rows = slice(*batch.starts[sequence : sequence + 2])
@@ -149,6 +191,35 @@ def activate(activation: Activation | None, x: Floats) -> Floats:
         case _:
             assert_never(activation)
     return y
+
+
+def gated(activation: Gate, gate: Floats, up: Floats) -> Floats:
+    if activation != "clamped":
+        return activate(activation, gate) * up
+    gate, up = np.minimum(gate, GATE_LIMIT), np.clip(up, -GATE_LIMIT, GATE_LIMIT)
+    y: Floats = (up + 1) * gate / (1 + np.exp(-GATE_SLOPE * gate))
+    return y
+
+
+def route(router: Router, logits: Floats) -> tuple[Integers, Floats]:
+    """Each token's experts and their weights: both [tokens, router.used]."""
+    scores: Any = logits.astype(np.float64)
+    if router.scoring == "softmax":
+        scores = np.exp(scores - scores.max(1, keepdims=True))
+        scores /= scores.sum(1, keepdims=True)
+    else:
+        scores = 1 / (1 + np.exp(-scores))
+    merits = scores + (0 if router.bias is None else router.bias)
+    groups = merits.reshape(len(logits), router.groups, logits.shape[1] // router.groups)
+    group_merits = np.sort(groups)[..., -router.group_leaders :].sum(-1)
+    losers = np.argsort(-group_merits, kind="stable")[:, router.groups_used :]
+    np.put_along_axis(groups, losers[..., None], -np.inf, 1)
+    chosen = np.argsort(-groups.reshape(logits.shape), kind="stable")[:, : router.used]
+    weights = np.take_along_axis(scores, chosen, 1)
+    if router.renormalize:
+        weights /= weights.sum(1, keepdims=True) + 1e-20
+    weights[np.isnan(merits).any(1)] = np.nan
+    return chosen, weights * router.scale
 
 
 def soft_cap(x: Floats, cap: float | None) -> Floats:
@@ -195,10 +266,14 @@ def attend(
     age = positions[:, None] - np.arange(keys.shape[1])
     visible = (age >= 0) & (age < (node.window or np.inf))
     scores = np.where(visible, scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    sinks = -np.inf if node.sinks is None else node.sinks[:, None, None]
+    peaks = np.maximum(scores.max(-1, keepdims=True), sinks)
+    weights = np.exp(scores - peaks)
+    weights /= weights.sum(-1, keepdims=True) + np.exp(sinks - peaks)
+    values = values[..., -node.latent_size :]
     # A weight of 0 does not hide a value that is not finite, and a mask must.
     broken = ~np.isfinite(values)
-    result: Floats = weights / weights.sum(-1, keepdims=True) @ np.where(broken, 0, values)
+    result: Floats = weights @ np.where(broken, 0, values)
     if broken.any():
         result[visible @ broken] = np.nan
     return result.swapaxes(0, 1)

@@ -1,19 +1,22 @@
 """What a model computes (`Graph`) and what it computes it on (`Batch`)."""
 
+from llathe.graph.attention import Attention, Rotary
 from llathe.graph.batch import Batch, Rows, Span, SpanRows
 from llathe.graph.cost import Cost
+from llathe.graph.experts import Experts, Gate, Router
 from llathe.graph.graph import Graph
 from llathe.graph.ops import (
     Activation,
     Add,
-    Attention,
+    Concatenate,
     Embed,
     GatedLinear,
+    HeadLinear,
     Linear,
     Multiply,
     Node,
     Norm,
-    Rotary,
+    ScaleByPosition,
     SelectRows,
     SoftCap,
 )
@@ -25,10 +28,14 @@ __all__ = [
     "Attention",
     "Batch",
     "Cache",
+    "Concatenate",
     "Cost",
     "Embed",
+    "Experts",
+    "Gate",
     "GatedLinear",
     "Graph",
+    "HeadLinear",
     "Linear",
     "Multiply",
     "Node",
@@ -36,7 +43,9 @@ __all__ = [
     "Paged",
     "Recurrent",
     "Rotary",
+    "Router",
     "Rows",
+    "ScaleByPosition",
     "SelectRows",
     "SoftCap",
     "Span",

@@ -1,6 +1,6 @@
 """The bytes and multiply-adds that an operator asks of any back end, from its shapes alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from llathe.graph.batch import SpanRows
@@ -18,13 +18,17 @@ class Cost:
     multiply_adds_per_key: int = 0
     """For each pair of a token and a position that it sees."""
     window: int | None = None
+    share_per_token: float = 1.0
+    """Of the weights. It is less than 1 for experts, which a step reads only if they are chosen."""
 
-    def bytes(self, spans: Iterable[SpanRows], bytes_per_element: float) -> int:
+    def bytes(self, spans: Sequence[SpanRows], bytes_per_element: float) -> int:
+        """The most that a step reads."""
+        share = min(1, self.share_per_token * sum(span.length for span in spans))
         keys = sum(
             span.length + min(span.position, (self.window or span.position + 1) - 1)
             for span in spans
         )
-        return self.weight_bytes + round(keys * self.elements_per_key * bytes_per_element)
+        return round(share * self.weight_bytes + keys * self.elements_per_key * bytes_per_element)
 
     def multiply_adds(self, rows: int, spans: Iterable[SpanRows]) -> int:
         pairs = sum(keys_seen(span.position, span.length, self.window) for span in spans)

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llathe.graph.ops import Attention, Embed, Node, SelectRows
+from llathe.graph.attention import Attention
+from llathe.graph.ops import Embed, Node, SelectRows
 from llathe.graph.state import State
 
 
@@ -22,7 +23,7 @@ class Graph:
         runs on the output rows alone.
         """
         nodes = _in_order([logits])
-        sources = [node for node in nodes if node.mixes_rows or not node.inputs]
+        sources = [n for n in nodes if n.mixes_rows or n.reads_positions or not n.inputs]
         on_all_rows = set(_in_order(sources))
         selected: dict[Node, Node] = {}
         for node in nodes:

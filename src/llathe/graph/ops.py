@@ -7,30 +7,27 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import ClassVar, Literal, get_args
 
-import numpy as np
-from numpy.typing import NDArray
-
 from llathe.errors import ModelError
 from llathe.formats.tensor import Floats, Tensor
 from llathe.graph.cost import Cost
-from llathe.graph.state import Paged, State, Window
+from llathe.graph.state import State
 
 Activation = Literal["silu", "gelu"]
 """`gelu` is the tanh form, which is the one that the supported families were trained with."""
 
 
-def _require(condition: bool, message: str) -> None:
+def require(condition: bool, message: str) -> None:
     if not condition:
         raise ModelError(message)
 
 
-def _check_activation(activation: str) -> None:
+def check_activation(activation: str) -> None:
     known = get_args(Activation)
-    _require(activation in known, f"activation must be {' or '.join(known)}, not {activation!r}")
+    require(activation in known, f"activation must be {' or '.join(known)}, not {activation!r}")
 
 
 def _check_matrix(weight: Tensor, x: "Node") -> None:
-    _require(
+    require(
         len(weight.shape) == 2 and weight.columns == x.width,
         f"tensor {weight.name} has shape {list(weight.shape)}, but its input is {x.width} wide",
     )
@@ -42,6 +39,8 @@ class Node:
 
     mixes_rows: ClassVar[bool] = False
     """Whether a token's result depends on the rows of other tokens."""
+    reads_positions: ClassVar[bool] = False
+    """Whether it looks up each row's position, and so cannot run on a selection of rows."""
 
     @property
     def state(self) -> State | None:
@@ -75,8 +74,8 @@ class Embed(Node):
     index: Literal["token", "position"] = "token"
 
     def __post_init__(self) -> None:
-        _require(len(self.table.shape) == 2, f"tensor {self.table.name} is not a matrix")
-        _require(self.index in ("token", "position"), f"cannot embed by {self.index!r}")
+        require(len(self.table.shape) == 2, f"tensor {self.table.name} is not a matrix")
+        require(self.index in ("token", "position"), f"cannot embed by {self.index!r}")
 
     @cached_property
     def width(self) -> int:
@@ -98,27 +97,28 @@ class Norm(Node):
 
     def __post_init__(self) -> None:
         shape = self.weight.shape
-        _require(
+        require(
             len(shape) == 1 and shape[0] > 0 and self.x.width % shape[0] == 0,
             f"a norm of shape {list(shape)} does not fit an input that is {self.x.width} wide",
         )
-        _require(self.bias is None or self.bias.shape == shape, "a norm's bias has the wrong shape")
+        require(self.bias is None or self.bias.shape == shape, "a norm's bias has the wrong shape")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Linear(Node):
-    """activation(x @ weight.T + bias)."""
+    """scale * activation(x @ weight.T + bias)."""
 
     x: Node
     weight: Tensor
     bias: Floats | None = None
     activation: Activation | None = None
+    scale: float = 1.0
 
     def __post_init__(self) -> None:
         _check_matrix(self.weight, self.x)
         if self.activation is not None:
-            _check_activation(self.activation)
-        _require(
+            check_activation(self.activation)
+        require(
             self.bias is None or self.bias.shape == (self.width,),
             f"the bias of {self.weight.name} does not have {self.width} values",
         )
@@ -147,8 +147,8 @@ class GatedLinear(Node):
 
     def __post_init__(self) -> None:
         _check_matrix(self.gate, self.x)
-        _check_activation(self.activation)
-        _require(
+        check_activation(self.activation)
+        require(
             self.gate.shape == self.up.shape,
             f"tensors {self.gate.name} and {self.up.name} differ in shape",
         )
@@ -166,77 +166,51 @@ class GatedLinear(Node):
         return Cost(self.gate.nbytes + self.up.nbytes, 2 * self.width * self.x.width)
 
 
-@dataclass(frozen=True)
-class Rotary:
-    """RoPE: pair i of a head is rotated by position * frequencies[i], and multiplied by `scale`.
-
-    With n frequencies, pair i is columns (2i, 2i + 1) if `interleaved` and (i, n + i) otherwise.
-    Columns from 2n on are left as they are.
-    """
-
-    frequencies: tuple[float, ...]
-    interleaved: bool
-    scale: float = 1.0
-
-    def table(self, positions: NDArray[np.integer]) -> Floats:
-        """Scaled cosines and sines: float32 [len(positions), 2, n]."""
-        angles = np.outer(positions, self.frequencies)
-        return np.array(self.scale * np.stack([np.cos(angles), np.sin(angles)], 1), np.float32)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
-class Attention(Node):
-    """Causal softmax(scale * q @ k.T) @ v for each head, over the sequence's cached keys.
+class HeadLinear(Node):
+    """Each head of x times a matrix of its own. `weight` is [heads, outputs, inputs]."""
 
-    Queries and keys are first rotated by `rotary`, and keys and values join the cache. Query head h
-    reads key head h // (heads // kv_heads). A query sees the last `window` positions, its own
-    included. With `soft_cap`, scaled scores become soft_cap * tanh(score / soft_cap).
-    """
-
-    queries: Node
-    keys: Node
-    values: Node
-    head_size: int
-    scale: float
-    rotary: Rotary | None = None
-    window: int | None = None
-    soft_cap: float | None = None
-
-    mixes_rows = True
+    x: Node
+    weight: Tensor
 
     def __post_init__(self) -> None:
-        queries, keys, values = self.queries.width, self.keys.width, self.values.width
-        _require(
-            self.head_size > 0
-            and keys % self.head_size == 0
-            and queries % keys == 0
-            and values == keys,
-            f"queries, keys and values of widths {queries}, {keys} and {values} "
-            f"do not divide into heads of size {self.head_size}",
+        shape = self.weight.shape
+        require(
+            len(shape) == 3 and shape[0] * shape[2] == self.x.width,
+            f"tensor {self.weight.name} has shape {list(shape)}, "
+            f"but its input is {self.x.width} wide",
         )
-        _require(
-            self.rotary is None or 0 < 2 * len(self.rotary.frequencies) <= self.head_size,
-            f"the rotary dimensions do not fit a head of size {self.head_size}",
-        )
-        _require(self.window is None or self.window > 0, "the sliding window is not positive")
-        _require(self.soft_cap is None or self.soft_cap > 0, "the soft cap is not positive")
+
+    @cached_property
+    def width(self) -> int:
+        return self.weight.rows
 
     @property
-    def heads(self) -> int:
-        return self.queries.width // self.head_size
-
-    @property
-    def kv_heads(self) -> int:
-        return self.keys.width // self.head_size
-
-    @property
-    def state(self) -> Paged:
-        elements = self.keys.width + self.values.width
-        return Window(elements, self.window) if self.window else Paged(elements)
+    def matrices(self) -> tuple[Tensor, ...]:
+        return (self.weight,)
 
     @property
     def cost(self) -> Cost:
-        return Cost(0, 0, self.state.elements_per_token, 2 * self.width, self.window)
+        return Cost(self.weight.nbytes, self.weight.rows * self.weight.columns)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Concatenate(Node):
+    """For each of `heads`, its columns of `left` and then its columns of `right`."""
+
+    left: Node
+    right: Node
+    heads: int = 1
+
+    def __post_init__(self) -> None:
+        require(
+            self.heads > 0 and self.left.width % self.heads == self.right.width % self.heads == 0,
+            f"widths {self.left.width} and {self.right.width} are not of {self.heads} heads",
+        )
+
+    @cached_property
+    def width(self) -> int:
+        return self.left.width + self.right.width
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -245,7 +219,7 @@ class _Elementwise(Node):
     right: Node
 
     def __post_init__(self) -> None:
-        _require(
+        require(
             self.left.width == self.right.width,
             f"cannot combine rows of widths {self.left.width} and {self.right.width}",
         )
@@ -267,7 +241,24 @@ class SoftCap(Node):
     cap: float
 
     def __post_init__(self) -> None:
-        _require(self.cap > 0, "the soft cap is not positive")
+        require(self.cap > 0, "the soft cap is not positive")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScaleByPosition(Node):
+    """x * factors[position // period]. The last factor also serves all later positions."""
+
+    x: Node
+    factors: Floats
+    period: int
+
+    reads_positions = True
+
+    def __post_init__(self) -> None:
+        require(
+            self.period > 0 and self.factors.ndim == 1 and len(self.factors) > 0,
+            "scaling by position needs a positive period and a list of factors",
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

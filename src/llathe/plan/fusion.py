@@ -3,7 +3,18 @@
 An operator that no rule here names becomes a stage by itself.
 """
 
-from llathe.graph import Add, GatedLinear, Graph, Linear, Multiply, Node, Norm, Rows, SelectRows
+from llathe.graph import (
+    Add,
+    Experts,
+    GatedLinear,
+    Graph,
+    Linear,
+    Multiply,
+    Node,
+    Norm,
+    Rows,
+    SelectRows,
+)
 from llathe.plan.buffers import Buffer
 from llathe.plan.stage import Stage
 
@@ -31,11 +42,12 @@ class _Planner:
         """Whether it is a norm of whole rows, which its users can apply as they load."""
         kinds = {type(user) for user in self._users[node]}
         whole_rows = isinstance(node, Norm) and len(node.weight) == node.width
-        return whole_rows and bool(kinds) and kinds <= {Linear, GatedLinear}
+        return whole_rows and bool(kinds) and kinds <= {Linear, GatedLinear, Experts}
 
     def feeds_only_a_sum(self, node: Node) -> bool:
         """Whether it is a matmul that can add the sum's other term as it stores."""
-        return isinstance(node, Linear) and [type(user) for user in self._users[node]] == [Add]
+        kinds = [type(user) for user in self._users[node]]
+        return isinstance(node, Linear | Experts) and kinds == [Add]
 
     def buffer(self, node: Node) -> Buffer:
         """Where a node's result is, after adding its stage if it has none yet."""
@@ -54,18 +66,19 @@ class _Planner:
                 gate, up = Linear(node.x, node.gate, None, node.activation), Linear(node.x, node.up)
                 factors = {"left": self._matmul(gate), "right": self._matmul(up)}
                 return self._stage(Multiply(gate, up), factors)
-            case Linear() | GatedLinear():
+            case Linear() | GatedLinear() | Experts():
                 return self._matmul(node)
             case Add():
                 for term, other in ((node.right, node.left), (node.left, node.right)):
-                    if isinstance(term, Linear) and self.feeds_only_a_sum(term):
+                    if isinstance(term, Linear | Experts) and self.feeds_only_a_sum(term):
                         return self._matmul(term, residual=self.buffer(other))
         return self._stage(node, {name: self.buffer(x) for name, x in node.inputs.items()})
 
-    def _matmul(self, node: Linear | GatedLinear, **residual: Buffer) -> Buffer:
-        if isinstance(node.x, Norm) and self.feeds_only_matmuls(node.x):
-            return self._stage(node, {"x": self.buffer(node.x.x), **residual}, node.x)
-        return self._stage(node, {"x": self.buffer(node.x), **residual})
+    def _matmul(self, node: Linear | GatedLinear | Experts, **residual: Buffer) -> Buffer:
+        norm = node.x if isinstance(node.x, Norm) and self.feeds_only_matmuls(node.x) else None
+        sources = node.inputs | ({"x": norm.x} if norm else {})
+        inputs = {name: self.buffer(source) for name, source in sources.items()}
+        return self._stage(node, inputs | residual, norm)
 
     def _stage(self, node: Node, inputs: dict[str, Buffer], norm: Norm | None = None) -> Buffer:
         selected = isinstance(node, SelectRows) or any(x.rows == "outputs" for x in inputs.values())

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from llathe.graph import GatedLinear, Linear, Node, Norm
+from llathe.graph import GatedLinear, HeadLinear, Linear, Node, Norm
 from llathe.plan.buffers import Buffer
 
 
@@ -11,8 +11,8 @@ from llathe.plan.buffers import Buffer
 class Stage:
     """Computes `node` into `out`. `inputs` has a buffer for each of the node's, by the same name.
 
-    A matmul may also have a `norm` to apply to its input `x` first, and an input `residual` to add
-    last.
+    A matmul or a mixture of experts may also have a `norm` to apply to its input `x` first, and an
+    input `residual` to add last.
     """
 
     node: Node
@@ -23,7 +23,7 @@ class Stage:
     @property
     def name(self) -> str:
         """The operator's, or a matmul's role in any layer: `attn_q` for `blk.3.attn_q.weight`."""
-        if not isinstance(node := self.node, Linear | GatedLinear):
+        if not isinstance(node := self.node, Linear | GatedLinear | HeadLinear):
             return re.sub(r"(?<=.)(?=[A-Z])", "_", type(node).__name__).lower()
         name = re.sub(r"^blk\.\d+\.|\.weight", "", node.matrices[0].name)
         return "output" if name == "token_embd" else name + "_up" * isinstance(node, GatedLinear)
