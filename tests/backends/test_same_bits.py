@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from support.graphs import compile_graph, run_in_chunks, transformer
+from support.graphs import compile_graph, mixture, run_in_chunks, transformer
 
 from llathe.formats.tensor import F16, Q4_0, Q6_K, Q8_0
 from llathe.graph import Batch, Span
@@ -18,6 +18,8 @@ CASES = {
     "Q6_K": (transformer(Q6_K, width=256, heads=16), {}),
     "window, q8_0 cache": (transformer(Q4_0, window=200), {"kv": "q8_0"}),
     "f32, bf16 cache": (transformer(Q4_0), {"compute": "f32", "kv": "bf16"}),
+    "experts, sinks": (mixture(Q6_K, width=256), {}),
+    "experts, latent attention": (mixture(Q8_0, latent=True), {}),
     "generic": (transformer(Q4_0), {"tier": "generic"}),
     "gpu": (transformer(Q4_0), {"tier": "gpu"}),
     "gpu-plain, int8, window": (

@@ -1,6 +1,7 @@
 """Seeded random tensors and graphs, for testing back ends without any file."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 from support.gpu import GPUS, open_gpu
@@ -9,7 +10,21 @@ from llathe.backends import Settings, open_backend
 from llathe.backends.cpu import CpuBackend
 from llathe.formats import tensor as types
 from llathe.formats.tensor import Tensor
-from llathe.graph import Attention, Batch, Embed, GatedLinear, Graph, Linear, Norm, Rotary, Span
+from llathe.graph import (
+    Attention,
+    Batch,
+    Concatenate,
+    Embed,
+    Experts,
+    GatedLinear,
+    Graph,
+    HeadLinear,
+    Linear,
+    Norm,
+    Rotary,
+    Router,
+    Span,
+)
 from llathe.jit import TIERS, select_tier
 from llathe.jit.isa import missing_features
 
@@ -50,6 +65,18 @@ def random_tensor(rng, type, rows, columns, *, fill=None):
     return tensor
 
 
+def random_stack(rng, type, count, rows, columns):
+    return replace(random_tensor(rng, type, count * rows, columns), shape=(count, rows, columns))
+
+
+def random_experts(rng, x, logits, router, types, hidden, activation="silu", biased=False):
+    """`types` are those of the gate, up and down."""
+    shapes = [(hidden, x.width), (hidden, x.width), (x.width, hidden)]
+    stacks = [random_stack(rng, t, logits.width, *s) for t, s in zip(types, shapes, strict=True)]
+    biases = [rng.standard_normal(stack.shape[:2], np.float32) for stack in stacks]
+    return Experts(x, logits, router, *stacks, activation, *biases * biased)
+
+
 def table(values):
     """A node whose row for token t is values[t]."""
     return Embed(Tensor.from_floats("table", np.asarray(values, np.float32)))
@@ -79,6 +106,35 @@ def transformer(type, *, width=64, heads=6, kv_heads=2, head_size=16, window=Non
         y = GatedLinear(norm(x), weights(2 * width, width), weights(2 * width, width), "silu")
         x += Linear(y, weights(width, 2 * width))
     return Graph.of(Linear(norm(x), embeddings))
+
+
+def mixture(type, *, width=64, latent=False):
+    """Two layers with experts, and with attention that is latent or else has sinks."""
+    rng, heads = np.random.default_rng(0), 4
+
+    def linear(x, rows, type=type):
+        return Linear(x, random_tensor(rng, type, rows, x.width))
+
+    def norm(x):
+        return Norm(x, rng.uniform(0.5, 2, x.width).astype(np.float32), 1e-5)
+
+    def attention(x):
+        if not latent:
+            q, k, v = (linear(x, n * 64) for n in (heads, 2, 2))
+            sinks = rng.standard_normal(heads, np.float32)
+            return Attention(q, k, v, 64, 0.125, rotary(32), 200, sinks=sinks)
+        absorbed = HeadLinear(linear(x, heads * 32), random_stack(rng, type, heads, 64, 32))
+        q = Concatenate(linear(x, heads * 16), absorbed, heads)
+        k = Concatenate(linear(x, 16), norm(linear(x, 64)))
+        y = Attention(q, k, None, 80, 0.125, rotary(8), latent_size=64)
+        return HeadLinear(y, random_stack(rng, type, heads, 24, 64))
+
+    x = Embed(random_tensor(rng, type, 100, width))
+    for _ in range(2):
+        x += linear(attention(norm(x)), width)
+        y = norm(x)
+        x += random_experts(rng, y, linear(y, 12, types.F32), Router(3), [type] * 3, width)
+    return Graph.of(linear(norm(x), 100))
 
 
 def compile_graph(graph, device="cpu", threads=2, tier=None, **settings):

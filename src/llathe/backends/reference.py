@@ -122,25 +122,25 @@ class ReferenceProgram(Program):
 
     def _multiply(self, x: Floats, weight: Tensor, index: int = 0) -> Floats:
         """x times a matrix, or times the `index`th of a stack."""
-        matrix = self._weights(weight).reshape(-1, *weight.shape[-2:])[index]
+        matrix: Floats = self._weights(weight).reshape(-1, *weight.shape[-2:])[index]
         return (x.astype(np.float64) @ matrix.T).astype(np.float32)
 
     def _mix(self, node: Experts, x: Floats, logits: Floats) -> Floats:
         def linear(x: Floats, weight: Tensor, bias: Floats | None, expert: int) -> Floats:
-            y = self._multiply(x, weight, expert)
+            y: Floats = self._multiply(x, weight, expert)
             if bias is not None:
                 y += bias[expert]
             return y
 
         chosen, weights = route(node.router, logits)
-        total = np.zeros((len(x), node.width))
+        total: Floats = np.zeros((len(x), node.width), np.float32)
         for expert in np.unique(chosen):
             rows, ranks = np.nonzero(chosen == expert)
             gate = linear(x[rows], node.gate, node.gate_bias, expert)
             hidden = gated(node.activation, gate, linear(x[rows], node.up, node.up_bias, expert))
             y = linear(hidden, node.down, node.down_bias, expert)
             total[rows] += weights[rows, ranks, None] * y
-        return total.astype(np.float32)
+        return total
 
     def _attend(self, node: Attention, batch: Batch, *inputs: Floats) -> Floats:
         # Latent attention's values are its keys, of which `attend` takes the last columns.
@@ -210,7 +210,7 @@ def route(router: Router, logits: Floats) -> tuple[Integers, Floats]:
     else:
         scores = 1 / (1 + np.exp(-scores))
     merits = scores + (0 if router.bias is None else router.bias)
-    groups = merits.reshape(len(logits), router.groups, logits.shape[1] // router.groups)
+    groups = merits.reshape(len(logits), router.groups, logits.shape[1] // router.groups).copy()
     group_merits = np.sort(groups)[..., -router.group_leaders :].sum(-1)
     losers = np.argsort(-group_merits, kind="stable")[:, router.groups_used :]
     np.put_along_axis(groups, losers[..., None], -np.inf, 1)

@@ -79,10 +79,8 @@ class Experts(Node):
         for tensor in self.matrices:
             require(len(tensor.shape) == 3, f"tensor {tensor.name} is not a stack of matrices")
         inward, outward = (self.hidden, self.x.width), (self.width, self.hidden)
-        biases = (self.gate_bias, self.up_bias, self.down_bias)
-        for tensor, bias, size in zip(
-            self.matrices, biases, (inward, inward, outward), strict=True
-        ):
+        sizes = (inward, inward, outward)
+        for tensor, bias, size in zip(self.matrices, self.biases, sizes, strict=True):
             shape = (self.count, *size)
             require(
                 tensor.shape == shape,
@@ -108,6 +106,10 @@ class Experts(Node):
     @property
     def matrices(self) -> tuple[Tensor, ...]:
         return self.gate, self.up, self.down
+
+    @property
+    def biases(self) -> tuple[Floats | None, ...]:
+        return self.gate_bias, self.up_bias, self.down_bias
 
     @property
     def cost(self) -> Cost:

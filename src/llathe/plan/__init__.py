@@ -3,6 +3,15 @@
 from llathe.plan.attention import AttentionShape, QueryTile, query_tiles
 from llathe.plan.buffers import Buffer, share_buffers
 from llathe.plan.fusion import plan
-from llathe.plan.stage import Stage
+from llathe.plan.stage import Stage, tensor_role
 
-__all__ = ["AttentionShape", "Buffer", "QueryTile", "Stage", "plan", "query_tiles", "share_buffers"]
+__all__ = [
+    "AttentionShape",
+    "Buffer",
+    "QueryTile",
+    "Stage",
+    "plan",
+    "query_tiles",
+    "share_buffers",
+    "tensor_role",
+]

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from llathe.formats.tensor import Tensor
 from llathe.graph import GatedLinear, HeadLinear, Linear, Node, Norm
 from llathe.plan.buffers import Buffer
 
@@ -25,5 +26,10 @@ class Stage:
         """The operator's, or a matmul's role in any layer: `attn_q` for `blk.3.attn_q.weight`."""
         if not isinstance(node := self.node, Linear | GatedLinear | HeadLinear):
             return re.sub(r"(?<=.)(?=[A-Z])", "_", type(node).__name__).lower()
-        name = re.sub(r"^blk\.\d+\.|\.weight", "", node.matrices[0].name)
-        return "output" if name == "token_embd" else name + "_up" * isinstance(node, GatedLinear)
+        return tensor_role(node.matrices[0]) + "_up" * isinstance(node, GatedLinear)
+
+
+def tensor_role(tensor: Tensor) -> str:
+    """A matrix's name in any layer."""
+    name = re.sub(r"^blk\.\d+\.|\.weight", "", tensor.name)
+    return "output" if name == "token_embd" else name

@@ -15,12 +15,12 @@ from llathe.plan import Buffer
 UNLIMITED = 2**40
 
 
-class MatmulInput(Buffer):
-    """A matmul's input in the form that its arithmetic takes. Its `width` is in bytes."""
+class ByteBuffer(Buffer):
+    """Anything but rows of floats, such as a matmul's prepared input. Its `width` is in bytes."""
 
 
 def row_bytes(buffer: Buffer) -> int:
-    return buffer.width if isinstance(buffer, MatmulInput) else 4 * stride_of(buffer.width)
+    return buffer.width if isinstance(buffer, ByteBuffer) else 4 * stride_of(buffer.width)
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,9 @@ class Launcher(ABC):
 class Call:
     """A row of the launch table. It writes the arguments named in `outputs`, and reads the rest.
 
-    With `item_count`, its launcher gives only the most items that it can have. Their number is the
-    int64 that an earlier call leaves at the start of that buffer.
+    With `item_count`, its launcher gives only the most items that it can have. Their number is
+    `items_per_count` times the int64 that an earlier call leaves at the start of that buffer, and
+    `cost` has the weights that each of that count reads.
     """
 
     name: str
@@ -89,6 +90,7 @@ class Call:
     cost: Cost = field(default_factory=Cost)
     outputs: tuple[str, ...] = ("out",)
     item_count: Buffer | None = None
+    items_per_count: int = 1
 
     @property
     def buffers(self) -> list[Buffer]:

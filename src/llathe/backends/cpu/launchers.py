@@ -2,28 +2,34 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
+
+import numpy as np
 
 from llathe.backends.cpu.calls import UNLIMITED, Launch, Launcher
 from llathe.backends.cpu.kernels import attention, matmul
 from llathe.backends.cpu.kernels.arithmetic import choose_arithmetic
 from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
+from llathe.backends.cpu.kernels.grouped_matmul import grouped_matmul
 from llathe.backends.cpu.kernels.rows import Normalization, prepare
 from llathe.backends.cpu.step import Step
 from llathe.backends.cpu.weights import Packing
-from llathe.graph import Activation, Cache, Rows
-from llathe.jit import Kernel, Tier, Variant
+from llathe.graph import Cache, Gate, Rows
+from llathe.graph.batch import Integers
+from llathe.jit import Kernel, Tier, Variant, address_of
 from llathe.plan import AttentionShape
 
 
 @dataclass(frozen=True)
 class ByRow(Launcher):
-    """A kernel whose items are rows. `indices` names an array of the batch for it to look up."""
+    """A kernel with `per_row` items for each row. It may look up the batch's array `indices`."""
 
     variant: Variant
     rows: Rows
     indices: Literal["tokens", "positions", "outputs"] | None = None
+    per_row: int = 1
 
     @property
     def kernel(self) -> Kernel:
@@ -34,9 +40,17 @@ class ByRow(Launcher):
         return self.indices is not None
 
     def launch(self, step: Step) -> Launch:
-        rows = step.batch.rows[self.rows]
+        rows = step.batch.rows[self.rows] * self.per_row
         indices = step.address(getattr(step.batch, self.indices)) if self.indices else 0
         return Launch(self.variant, rows, {"rows": rows, "indices": indices})
+
+
+class Once(ByRow):
+    """A kernel that takes all rows as one item."""
+
+    def launch(self, step: Step) -> Launch:
+        launch = super().launch(step)
+        return launch._replace(items=min(launch.items, 1))
 
 
 @dataclass(frozen=True)
@@ -55,15 +69,17 @@ class MatmulBlocking:
         return cls(tier, arithmetic, blocks, shape.blocks // blocks)
 
     @property
-    def token_bytes(self) -> int:
-        """Of a token's prepared activations."""
-        return self.slices * self.blocks * self.arithmetic.activations.bytes
+    def slice_bytes(self) -> int:
+        """Of one slice of a token's prepared activations."""
+        return self.blocks * self.arithmetic.activations.bytes
 
-    def preparer(self, width: int, norm: Normalization | None = None) -> Variant:
-        activations = self.arithmetic.activations
-        return prepare.specialize(
-            self.tier, width=width, norm=norm, activations=activations, slice_blocks=self.blocks
-        )
+    @property
+    def token_bytes(self) -> int:
+        return self.slices * self.slice_bytes
+
+    def preparer(self, width: int, norm: Normalization | None = None, heads: int = 1) -> Variant:
+        form = {"activations": self.arithmetic.activations, "slice_blocks": self.blocks}
+        return prepare.specialize(self.tier, width=width, norm=norm, heads=heads, **form)
 
 
 @dataclass(frozen=True)
@@ -73,8 +89,9 @@ class Matmul(Launcher):
     blocking: MatmulBlocking
     rows: Rows
     pairs: int
-    activation: Activation | None = None
+    activation: Gate | None = None
     gated: bool = False
+    scale: float = 1.0
 
     kernel = matmul.matmul
     reads_batch = False
@@ -96,9 +113,52 @@ class Matmul(Launcher):
             tokens=rows if single else None,
             activation=self.activation,
             gated=self.gated,
+            scale=self.scale,
         )
         chunks = math.ceil(rows / matmul.CHUNK_TOKENS)
-        return Launch(variant, chunks * self.pairs, {"rows": rows, "chunks": chunks})
+        arguments = {"rows": rows, "input_rows": rows, "chunks": chunks}
+        return Launch(variant, chunks * self.pairs, arguments)
+
+
+@dataclass(frozen=True)
+class GroupedMatmul(Launcher):
+    """Launches `each` on a stack of `matrices`, of which every row meets `per_row`.
+
+    Those are its experts if `routed`, and otherwise one for each head.
+    """
+
+    each: Matmul
+    matrices: int
+    per_row: int
+    routed: bool
+
+    kernel = grouped_matmul
+    reads_batch = False
+
+    @property
+    def operands(self) -> str:
+        return self.each.operands
+
+    def launch(self, step: Step) -> Launch:
+        tokens, blocking = step.batch.rows[self.each.rows], self.each.blocking
+        largest_tile, rows = blocking.arithmetic.single_tile(blocking.tier), tokens * self.per_row
+        most = min(tokens, largest_tile + 1)
+        sizes = range(1 if self.routed else most or 1, most + 1)
+        variants = address_of(_variant_addresses(self.each, sizes, largest_tile))
+        arguments = {"rows": rows, "variants": variants, "largest_tile": largest_tile}
+        variant = self.kernel.specialize(blocking.tier, heads=None if self.routed else self.per_row)
+        items = min(rows, self.matrices) * self.each.pairs
+        # Groups differ in size, so a run of several could be far more than a thread's share.
+        return Launch(variant, items, arguments, largest_claim=self.each.pairs)
+
+
+@cache
+def _variant_addresses(each: Matmul, sizes: range, largest_tile: int) -> Integers:
+    """`grouped_matmul`'s `variants` for groups of these sizes. Launch tables point into it."""
+    addresses = np.zeros(largest_tile + 1, np.int64)
+    for size in sizes:
+        addresses[0 if size > largest_tile else size] = each.for_rows(size).variant.address
+    return addresses
 
 
 @dataclass(frozen=True)

@@ -5,24 +5,29 @@ from dataclasses import replace
 
 import numpy as np
 
-from llathe.backends.cpu.calls import Argument, CacheLayer, Call, Launcher, MatmulInput, Weights
+from llathe.backends.cpu.calls import Argument, ByteBuffer, CacheLayer, Call, Launcher, Weights
 from llathe.backends.cpu.kernels import attention, packing, rows
 from llathe.backends.cpu.kernels.activations import Activations
 from llathe.backends.cpu.kernels.cache import HeadPage
 from llathe.backends.cpu.launchers import Attend, ByRow, Matmul, MatmulBlocking, RotateAndCache
+from llathe.backends.cpu.stacks import Stack, lower_experts, lower_head_linear
 from llathe.backends.cpu.weights import Packing
 from llathe.backends.program import Settings
-from llathe.formats.tensor import Floats
+from llathe.formats.tensor import Floats, Tensor
 from llathe.graph import (
     Add,
     Attention,
     Cache,
+    Concatenate,
     Embed,
+    Experts,
     GatedLinear,
     Graph,
+    HeadLinear,
     Linear,
     Multiply,
     Norm,
+    ScaleByPosition,
     SelectRows,
     SoftCap,
 )
@@ -38,12 +43,12 @@ class Lowering:
         self.page_bytes: dict[Cache, int] = {}
         self._layers: dict[Attention, CacheLayer] = {}
         for node in graph.attentions:
-            cache, head = node.state.cache, HeadPage(settings.kv, node.head_size)
+            cache, head = node.state.cache, HeadPage.of(node, settings.kv)
             self._layers[node] = layer = CacheLayer(cache, self.page_bytes.get(cache, 0))
             self.page_bytes[cache] = layer.offset + node.kv_heads * head.bytes
 
         self.calls: list[Call] = []
-        self._matmul_inputs: dict[tuple[Buffer, Norm | None, Activations], Buffer] = {}
+        self._matmul_inputs: dict[tuple[Buffer, Norm | None, Activations, int], Buffer] = {}
         for stage in plan(graph):
             self._lower(stage)
         self.logits = stage.out
@@ -64,6 +69,13 @@ class Lowering:
                 self._call(stage, launcher, parameters=parameters, **stage.inputs)
             case Linear() | GatedLinear():
                 self._matmul(stage, node)
+            case HeadLinear():
+                self.calls += lower_head_linear(stage, node, self._stack(node.weight))
+            case Experts():
+                stacks = list(map(self._stack, node.matrices, node.biases))
+                x, sides = stage.inputs["x"], stacks[:2]
+                prepared = [self._matmul_input(x, stage.norm, side.blocking) for side in sides]
+                self.calls += lower_experts(stage, node, stacks, prepared)
             case Attention():
                 self._attention(stage, node)
             case Add() | Multiply():
@@ -71,6 +83,18 @@ class Lowering:
                 self._call(stage, launcher, **stage.inputs)
             case SoftCap():
                 self._call(stage, self._by_row(stage, rows.soft_cap, cap=node.cap), **stage.inputs)
+            case Concatenate():
+                sizes = node.left.width // node.heads, node.right.width // node.heads
+                variant = rows.concatenate.specialize(
+                    self._tier, heads=node.heads, sizes=sizes, pitch=sizes[0]
+                )
+                self._call(stage, ByRow(variant, stage.out.rows), **stage.inputs)
+            case ScaleByPosition():
+                launcher = replace(self._by_row(stage, rows.scale_by_position), indices="positions")
+                factors, last = node.factors.astype(np.float32), len(node.factors) - 1
+                self._call(
+                    stage, launcher, factors=factors, period=node.period, last=last, **stage.inputs
+                )
             case SelectRows():
                 launcher = replace(self._by_row(stage, rows.gather), indices="outputs")
                 self._call(stage, launcher, **stage.inputs)
@@ -87,20 +111,24 @@ class Lowering:
         variant = kernel.specialize(self._tier, width=stage.out.width, **constants)
         return ByRow(variant, stage.out.rows)
 
+    def _stack(self, tensor: Tensor, bias: Floats | None = None) -> Stack:
+        return Stack.of(self._tier, self._settings.compute, tensor, bias)
+
     def _matmul(self, stage: Stage, node: Linear | GatedLinear) -> None:
         """The kernel reads two streams of weights: gate and up, or a matrix's two halves."""
         shape, stride = Packing.of_tensor(self._tier, node.matrices[0]), rows.stride_of(node.width)
         bias: Argument = 0
-        if isinstance(node, GatedLinear):
-            second, pairs = Weights(node.up), shape.panels
+        if gated := isinstance(node, GatedLinear):
+            second, pairs, scale = Weights(node.up), shape.panels, 1.0
         else:
             second, pairs = Weights(node.weight, shape.bytes // 2), shape.panels // 2
+            scale = node.scale
             if node.bias is not None:
                 bias = np.pad(node.bias.astype(np.float32), (0, stride - node.width))
         blocking = MatmulBlocking.of(self._tier, shape, self._settings.compute)
         self._call(
             stage,
-            Matmul(blocking, stage.out.rows, pairs, node.activation, isinstance(node, GatedLinear)),
+            Matmul(blocking, stage.out.rows, pairs, node.activation, gated, scale),
             activations=self._matmul_input(stage.inputs["x"], stage.norm, blocking),
             first=Weights(node.matrices[0]),
             second=second,
@@ -113,9 +141,9 @@ class Lowering:
 
     def _matmul_input(self, x: Buffer, norm: Norm | None, blocking: MatmulBlocking) -> Buffer:
         """`x` as a matmul's input, made once for all the matmuls that take it in this form."""
-        key = (x, norm, blocking.arithmetic.activations)
+        key = (x, norm, blocking.arithmetic.activations, blocking.blocks)
         if key not in self._matmul_inputs:
-            self._matmul_inputs[key] = out = MatmulInput(x.rows, blocking.token_bytes)
+            self._matmul_inputs[key] = out = ByteBuffer(x.rows, blocking.token_bytes)
             normalization, parameters = _normalization(norm) if norm else (None, 0)
             launcher = ByRow(blocking.preparer(x.width, normalization), x.rows)
             arguments: dict[str, Argument] = {"x": x, "parameters": parameters, "out": out}
@@ -123,8 +151,10 @@ class Lowering:
         return self._matmul_inputs[key]
 
     def _attention(self, stage: Stage, node: Attention) -> None:
-        shape, page = AttentionShape.of(node), HeadPage(self._settings.kv, node.head_size)
-        heads = attention.Heads(shape.kv_heads, shape.group, page, node.soft_cap)
+        shape, page = AttentionShape.of(node), HeadPage.of(node, self._settings.kv)
+        heads = attention.Heads(
+            shape.kv_heads, shape.group, page, node.soft_cap, node.sinks is not None
+        )
         rotation = attention.Rotation(0, False)
         if node.rotary:
             rotation = attention.Rotation(len(node.rotary.frequencies), node.rotary.interleaved)
@@ -142,8 +172,9 @@ class Lowering:
             Attend(kernel.specialize(self._tier, heads=heads), heads, shape)
             for kernel in (attention.attend, attention.merge_pages)
         )
-        self._call(stage, attend, queries=queries, window=shape.window, **layer)
-        self.calls.append(Call("attention_merge", merge, {"out": stage.out}))
+        sinks: Argument = 0 if node.sinks is None else node.sinks.astype(np.float32)
+        self._call(stage, attend, queries=queries, window=shape.window, sinks=sinks, **layer)
+        self.calls.append(Call("attention_merge", merge, {"sinks": sinks, "out": stage.out}))
 
 
 def _normalization(node: Norm) -> tuple[rows.Normalization, Floats]:

@@ -53,6 +53,8 @@ class CpuProgram(Program):
             ):
                 if row[Column.ITEMS]:
                     size = cost.bytes(batch.spans, value_bytes)
+                    if row[Column.COUNT_ADDRESS]:
+                        size *= int(row[Column.ITEMS] // row[Column.ITEMS_PER_COUNT])
                     products = cost.multiply_adds(batch.rows[rows], batch.spans)
                     timings.append(Timing(name, start, end - start, size, products, operands))
             return timings

@@ -54,6 +54,7 @@ class LaunchTable:
                 if not any(count in earlier.written for earlier in calls[:row]):
                     raise ValueError(f"no earlier call writes the item count of {call.name}")
                 self._fixed[row, Column.COUNT_ADDRESS] = base + offsets[count]
+                self._fixed[row, Column.ITEMS_PER_COUNT] = call.items_per_count
             columns = columns_of(call.launcher.kernel)
             for name, value in call.arguments.items():
                 if value is result:

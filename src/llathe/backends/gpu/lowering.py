@@ -102,7 +102,7 @@ class Lowering:
             case SelectRows():
                 self._elementwise(stage, **inputs)
             case _:
-                raise NotImplementedError(f"the GPU has no shader for {stage.name}")
+                raise _unsupported(stage.name)
 
     def _elementwise(self, stage: Stage, **arguments: Any) -> None:
         out, shader = stage.out, Shader.of("rows", operator=stage.name)
@@ -170,6 +170,7 @@ class Lowering:
             "biased": bias is not None,
             "activation": ACTIVATIONS.index(node.activation),
             "gated": matrix.gated,
+            "scale": linears[0].scale if linears else 1,
         }
         name = "_".join(dict.fromkeys("_".join(stage.name for stage in stack).split("_")))
         int8 = self._settings.compute == "int8" and matrix.type.quantized
@@ -178,6 +179,8 @@ class Lowering:
 
     def _attention(self, node: Attention, inputs: dict[str, Columns], out: Buffer) -> None:
         shape, rotary, kv = ChunkedShape.of(node), node.rotary, self._settings.kv
+        if node.latent_size or node.sinks is not None:
+            raise _unsupported("latent attention" if node.latent_size else "attention sinks")
         if shape.chunks > PAGE_SIZE:
             raise ModelError(f"the GPU takes heads of up to {8 * PAGE_SIZE}, not {shape.size}")
         layer = LayerCache(self._device, shape, head_page_bytes(kv, shape.size))
@@ -217,11 +220,15 @@ class Lowering:
 def _fusion_key(stage: Stage) -> Hashable:
     """The same for plain matmuls of one type and input, such as queries, keys and values."""
     node = stage.node
-    if not isinstance(node, Linear) or node.activation or node.width % PANEL:
+    if not isinstance(node, Linear) or node.activation or node.scale != 1 or node.width % PANEL:
         return stage
     return (
         stage if "residual" in stage.inputs else (stage.inputs["x"], stage.norm, node.weight.type)
     )
+
+
+def _unsupported(operator: str) -> ModelError:
+    return ModelError(f"the GPU cannot run this model's {operator}: use the cpu device")
 
 
 def _padded(values: Any) -> Floats:

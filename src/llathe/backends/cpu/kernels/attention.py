@@ -66,6 +66,7 @@ class Heads:
     group: int
     page: HeadPage
     soft_cap: float | None
+    sinks: bool
 
     @property
     def size(self) -> int:
@@ -138,7 +139,8 @@ def rotate_and_cache(
             target = out.view(f32, heads.group, size)[item, member]
             rotation.apply(query[(head * heads.group + member) * size], angles, target, size, scale)
         source, source_value = (
-            x.view(f32, stride_of(kv_width))[token, head * size] for x in (keys, values)
+            x.view(f32, stride_of(kv_width))[token, head * size]
+            for x in (keys, keys if heads.page.latent_size else values)
         )
         rotation.apply(source, angles, key, size, 1)
         page = cache.view(u8, page_bytes)[
@@ -193,6 +195,7 @@ def attend(
     cache: Pointer,
     page_bytes: Value,
     window: Value,
+    sinks: Pointer,
     out: Pointer,
     *,
     heads: Heads,
@@ -205,6 +208,8 @@ def attend(
     merged = work.scratch(f32, heads.task_tokens * heads.group, heads.partial_size)
     fresh = work.scratch(f32, TILE_ROWS, heads.partial_size)
     scores = work.scratch(f32, TILE_ROWS, PAGE_SIZE)
+    unfolded = HeadPage("f32", heads.page.latent_size)
+    latents = work.scratch(u8, unfolded.bytes)
     split, pieces = split_pages != 0, maximum(split_pages, 1)
     for item in work.items():
         task = Task.load(tasks, item // pieces // heads.kv_heads)
@@ -228,17 +233,21 @@ def attend(
             segment = _Segment(
                 heads, page, upcoming, count, task.position - index * PAGE_SIZE, window
             )
+            values = heads.page, page
+            if heads.page.latent_size:
+                values = unfolded, latents
+                heads.page.unfold(page, segment.visible(count - 1, 1)[1], *values)
             for row, size in tiles(count, range(1, TILE_ROWS + 1)):
                 # A page by itself has nothing to be merged with yet.
                 target = Pointer.either(split, results[row].view(f32, heads.partial_size), fresh)
                 segment.multiply_keys(row, size, own, scores)
                 segment.weigh(row, size, scores, target)
-                segment.multiply_values(row, size, scores, target)
+                segment.multiply_values(row, size, scores, *values, target)
                 for member in loop(select(split, 0, size)):
                     _merge(heads, results[row + member], fresh[member])
         with when(split_pages == 0):
             for row in loop(count):
-                _finish(heads, results[row], out, task, head, row)
+                _finish(heads, results[row], sinks, out, task, head, row)
 
 
 @kernel
@@ -248,6 +257,7 @@ def merge_pages(
     split_pages: Value,
     split_rows: Value,
     partials: Pointer,
+    sinks: Pointer,
     out: Pointer,
     *,
     heads: Heads,
@@ -261,7 +271,7 @@ def merge_pages(
             _reset(heads, merged)
             for page in loop(split_pages):
                 _merge(heads, merged, partials[item, page, row])
-            _finish(heads, merged, out, task, item % heads.kv_heads, row)
+            _finish(heads, merged, sinks, out, task, item % heads.kv_heads, row)
 
 
 class _Segment:
@@ -326,19 +336,27 @@ class _Segment:
                 sums.value += weights
             fresh[r, self.heads.page.padded_size].store(peak.shuffle([0, 1], sums.value.sum()))
 
-    def multiply_values(self, row: Value, rows: int, weights: Pointer, fresh: Pointer) -> None:
+    def multiply_values(
+        self,
+        row: Value,
+        rows: int,
+        weights: Pointer,
+        page: HeadPage,
+        memory: Pointer,
+        fresh: Pointer,
+    ) -> None:
         """fresh[r] = weights[r] @ values. Slots past the last row's are stale, and are not read."""
-        lanes, page = tier().lanes, self.heads.page
-        start, stop = self.visible(row, rows)
+        lanes, (start, stop) = tier().lanes, self.visible(row, rows)
         for first, width in spans(page.padded_size, _tile_width(rows)):
             offsets = range(0, width, lanes)
             total = _zeros(len(offsets), rows)
             for begin, count in _runs(start, stop):
-                self._prefetch(count * width)
+                if memory is self.page:
+                    self._prefetch(count * width)
                 inputs = [broadcasts(weights[r, begin], count) for r in range(rows)]
                 for step in range(count):
                     slot = begin + step
-                    values = [partial(page.values, self.page, slot, first, i) for i in offsets]
+                    values = [partial(page.values, memory, slot, first, i) for i in offsets]
                     outer_product(total, values, [partial(x, step) for x in inputs])
             for v, offset in enumerate(offsets):
                 for r in range(rows):
@@ -404,13 +422,15 @@ def _merge(heads: Heads, result: Pointer, other: Pointer) -> None:
 
 
 def _finish(
-    heads: Heads, result: Pointer, out: Pointer, task: Task, head: Value, row: Value
+    heads: Heads, result: Pointer, sinks: Pointer, out: Pointer, task: Task, head: Value, row: Value
 ) -> None:
     """Divide a merged result by its sum of weights, and write it to the query's place in `out`."""
-    token = out.view(f32, stride_of(heads.kv_heads * heads.group * heads.size))[
-        task.first_token + row // heads.group
-    ]
-    target = token[(head * heads.group + row % heads.group) * heads.size]
-    scale = 1 / result[heads.page.padded_size + 1].load()
-    for column, lanes in spans(heads.size, STRIP):
+    size, query_head = heads.page.value_size, head * heads.group + row % heads.group
+    tokens = out.view(f32, stride_of(heads.kv_heads * heads.group * size))
+    target = tokens[task.first_token + row // heads.group, query_head * size]
+    peak, total = (result[heads.page.padded_size + index].load() for index in range(2))
+    if heads.sinks:
+        total += exp2(minimum(96, sinks.view(f32)[query_head].load() * LOG2_E - peak))
+    scale = 1 / total
+    for column, lanes in spans(size, STRIP):
         target[column].store(result[column].load(lanes) * scale)

@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 
 from llathe.formats.tensor import LARGEST_BFLOAT, LARGEST_HALF
+from llathe.graph import Attention
 from llathe.jit import (
     CACHE_LINE,
     Index,
@@ -21,9 +22,11 @@ from llathe.jit import (
     from_half,
     i8,
     i32,
+    loop,
     minimum,
     nearest,
     select,
+    spans,
     tier,
     to_bfloat,
     to_half,
@@ -41,11 +44,21 @@ STRIP = 32
 class HeadPage:
     """One KV head's part of a page.
 
-    Keys, then values; for q8_0, then a half-float scale for each 32 columns of each.
+    Keys, then values; for q8_0, then a half-float scale for each 32 columns of each. With a
+    `latent_size` there are no values, since they are the keys' last columns.
     """
 
     kv: str
     head_size: int
+    latent_size: int = 0
+
+    @classmethod
+    def of(cls, node: Attention, kv: str) -> "HeadPage":
+        return cls(kv, node.head_size, node.latent_size)
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
 
     @property
     def type(self) -> Type:
@@ -54,7 +67,7 @@ class HeadPage:
     @property
     def padded_size(self) -> int:
         """Values are padded to whole vectors of the widest tier."""
-        return math.ceil(self.head_size / 16) * 16
+        return math.ceil(self.value_size / 16) * 16
 
     @property
     def bytes(self) -> int:
@@ -69,8 +82,9 @@ class HeadPage:
             codes = self._encode(key[first].load(count), self._scale(page, 0, slot, first))
             for offset in range(count):
                 self._key(page, slot, first + offset).store(codes[offset])
-            codes = self._encode(value[first].load(count), self._scale(page, 1, slot, first))
-            self._value(page, slot, first).store(codes)
+            if not self.latent_size:
+                codes = self._encode(value[first].load(count), self._scale(page, 1, slot, first))
+                self._value(page, slot, first).store(codes)
 
     def keys(self, page: Pointer, slot: Value, offset: int, column: Index) -> Value:
         """A column of the keys from `slot + offset` on. Those must be in `slot`'s strip."""
@@ -83,9 +97,27 @@ class HeadPage:
         codes = self._value(page, slot, column)[offset].load(tier().lanes)
         return self._decode(codes, self._scale(page, 1, slot, column), 1)
 
+    def unfold(self, page: Pointer, slots: Value, values: "HeadPage", target: Pointer) -> None:
+        """Copy the latent columns of the first `slots` keys, as the values of a float32 page.
+
+        What is not finite becomes zero, since 0 * NaN would reach the queries that it is hidden
+        from. The others get it through the key.
+        """
+        lanes, start = tier().lanes, self.head_size - self.latent_size
+        for slot in loop(0, slots, lanes):
+            for first, count in spans(self.latent_size, lanes):
+                columns = [self.keys(page, slot, 0, start + first + i) for i in range(count)]
+                finite = [select(abs(x) < float("inf"), x, 0) for x in columns]
+                for offset, row in enumerate(_transposed(finite + finite[:1] * (lanes - count))):
+                    values._value(target, slot + offset, first).store(row)
+
     @property
     def _scales_start(self) -> int:
-        return PAGE_SIZE * (self.head_size + self.padded_size) * self.type.bytes
+        return (
+            PAGE_SIZE
+            * (self.head_size + self.padded_size * (not self.latent_size))
+            * self.type.bytes
+        )
 
     def _key(self, page: Pointer, slot: Value, column: Index) -> Pointer:
         return page.view(self.type, self.head_size, STRIP)[slot // STRIP, column, slot % STRIP]
@@ -121,6 +153,19 @@ class HeadPage:
         if self.kv == "q8_0":
             return codes.to(f32) * from_half(scale_place.load(scales))
         return codes
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """A square of vectors, by swapping the corners of ever smaller squares."""
+    size = len(rows)
+    for step in (size >> n for n in range(1, size.bit_length())):
+        low = [size + lane - step if lane & step else lane for lane in range(size)]
+        high = [lane + step for lane in low]
+        rows = [
+            rows[row & ~step].shuffle(high if row & step else low, rows[row | step])
+            for row in range(size)
+        ]
+    return rows
 
 
 def _saturated_half(x: Value) -> Value:

@@ -15,8 +15,8 @@ from llathe.backends.cpu.kernels.gemm import slice_gemm
 from llathe.backends.cpu.kernels.layouts import GROUPS, panel_rows
 from llathe.backends.cpu.kernels.operands import GemmSlice, Operands
 from llathe.backends.cpu.kernels.prefetch import prefetching
-from llathe.backends.cpu.kernels.rows import activate
-from llathe.graph import Activation
+from llathe.backends.cpu.kernels.rows import activate, gated_product
+from llathe.graph import Gate
 from llathe.jit import (
     Index,
     Pointer,
@@ -61,6 +61,7 @@ def slice_blocks(tier: Tier, arithmetic: Arithmetic, blocks: int) -> int:
 def matmul(
     work: Work,
     rows: Value,
+    input_rows: Value,
     chunks: Value,
     activations: Pointer,
     first: Pointer,
@@ -75,30 +76,36 @@ def matmul(
     arithmetic: Arithmetic,
     blocks: int,
     tokens: int | None,
-    activation: Activation | None,
+    activation: Gate | None,
     gated: bool,
+    scale: float,
 ) -> None:
-    """Multiply, then apply the fused epilogue: bias, activation and residual, or a gate.
+    """Multiply, then apply the fused epilogue: bias, and then a gate or else activation, scale and
+    residual.
 
     `tokens` is `rows` if those fit one tile, else None. `bias` and `residual` may be null.
+    `activations` has `input_rows` tokens in each slice, of which the first `rows` are multiplied.
     """
-    activations = activations.view(u8, rows, blocks, arithmetic.activations.bytes)
+    activations = activations.view(u8, input_rows, blocks, arithmetic.activations.bytes)
     operands = Operands(arithmetic, blocks, slices, pairs, (first, second), activations)
     height = panel_rows()
 
     def finish(token: Value, pair: Value, totals: Pointer) -> None:
         """Write a token's results for a pair of panels, from `totals` [side]."""
         target, addend = (array.view(f32, stride)[token] for array in (out, residual))
+
+        def biased(side: Index) -> Value:
+            y = Variable(totals[side].load(height))
+            with when(bias.address != 0):
+                y.value += bias.view(f32, pairs, height)[side, pair].load(height)
+            return y.value
+
         if gated:
-            gate, up = totals[0].load(height), totals[1].load(height)
-            target[pair * height].store(activate(activation, gate) * up)
+            target[pair * height].store(gated_product(activation, biased(0), biased(1)))
             return
         for side in loop(2):
             column = (side * pairs + pair) * height
-            y = Variable(totals[side].load(height))
-            with when(bias.address != 0):
-                y.value += bias.view(f32)[column].load(height)
-            y.value = activate(activation, y.value)
+            y = Variable(activate(activation, biased(side)) * scale)
             with when(residual.address != 0):
                 y.value += addend[column].load(height)
             target[column].store(y.value)

@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from llathe.backends.cpu.kernels.activations import Activations
-from llathe.graph import Activation
+from llathe.graph import Gate
+from llathe.graph.experts import GATE_LIMIT, GATE_SLOPE
 from llathe.jit import (
     Pointer,
     Value,
     Variable,
     Work,
+    clamp,
     constant,
     f32,
     i64,
     kernel,
     loop,
+    minimum,
     multiply_add,
     sigmoid,
     spans,
@@ -36,7 +39,7 @@ def stride_of(width: int) -> int:
     return math.ceil(width / ROW_UNIT) * ROW_UNIT
 
 
-def activate(activation: Activation | None, x: Value) -> Value:
+def activate(activation: Gate | None, x: Value) -> Value:
     match activation:
         case None:
             return x
@@ -45,8 +48,17 @@ def activate(activation: Activation | None, x: Value) -> Value:
         case "gelu":
             # (1 + tanh(y)) / 2 is sigmoid(2 y).
             return x * sigmoid(2 * math.sqrt(2 / math.pi) * x * multiply_add(x * x, 0.044715, 1))
+        case "clamped":
+            x = minimum(GATE_LIMIT, x)
+            return x * sigmoid(GATE_SLOPE * x)
         case _:
             assert_never(activation)
+
+
+def gated_product(activation: Gate | None, gate: Value, up: Value) -> Value:
+    if activation == "clamped":
+        up = clamp(up, -GATE_LIMIT, GATE_LIMIT) + 1
+    return activate(activation, gate) * up
 
 
 @dataclass(frozen=True)
@@ -97,8 +109,12 @@ def prepare(
     norm: Normalization | None,
     activations: Activations,
     slice_blocks: int,
+    heads: int,
 ) -> None:
-    """Normalize, if there is a norm, and encode as `activations` [slice, rows, slice_blocks]."""
+    """Normalize, if there is a norm, and encode as `activations` [slice, rows, slice_blocks].
+
+    A token of `x` has `heads` times `width` columns. The `rows` go head by head.
+    """
     blocks = math.ceil(width / activations.size)
     padding = blocks * activations.size - width
     out = out.view(u8, rows, slice_blocks, activations.bytes)
@@ -106,7 +122,8 @@ def prepare(
     if padding:
         copy[width].store(constant(f32[padding], 0))
     for row in work.items():
-        source = x.view(f32, stride_of(width))[row]
+        token, head = (row % (rows // heads), row // (rows // heads)) if heads > 1 else (row, 0)
+        source = x.view(f32, stride_of(heads * width))[token, head * width]
         if norm:
             norm.apply(source, parameters, copy)
         elif padding:
@@ -128,6 +145,60 @@ def combine(
         for column, lanes in spans(width, WIDE):
             a, b = left[row, column].load(lanes), right[row, column].load(lanes)
             out[row, column].store(a * b if multiply else a + b)
+
+
+@kernel
+def apply_gate(
+    work: Work, gate: Pointer, up: Pointer, out: Pointer, *, width: int, activation: Gate
+) -> None:
+    """A gated MLP's product, for when its two matrices differ in type and so cannot fuse."""
+    gate, up, out = (array.view(f32, stride_of(width)) for array in (gate, up, out))
+    for row in work.items():
+        for column, lanes in spans(width, WIDE):
+            a, b = gate[row, column].load(lanes), up[row, column].load(lanes)
+            out[row, column].store(gated_product(activation, a, b))
+
+
+@kernel
+def concatenate(
+    work: Work,
+    left: Pointer,
+    right: Pointer,
+    out: Pointer,
+    *,
+    heads: int,
+    sizes: tuple[int, int],
+    pitch: int,
+) -> None:
+    """Join each head's `sizes` columns. In `left`, heads start `pitch` columns apart."""
+    pieces = ((left, pitch, sizes[0], 0), (right, sizes[1], sizes[1], sizes[0]))
+    for row in work.items():
+        for head in loop(heads):
+            target = out.view(f32, stride_of(heads * sum(sizes)))[row, head * sum(sizes)]
+            for x, step, size, offset in pieces:
+                source = x.view(f32, stride_of(heads * step))[row, head * step]
+                for column, lanes in spans(size, WIDE):
+                    target[offset + column].store(source[column].load(lanes))
+
+
+@kernel
+def scale_by_position(
+    work: Work,
+    indices: Pointer,
+    x: Pointer,
+    factors: Pointer,
+    period: Value,
+    last: Value,
+    out: Pointer,
+    *,
+    width: int,
+) -> None:
+    """out[row] = x[row] * factors[min(indices[row] // period, last)]."""
+    x, out = x.view(f32, stride_of(width)), out.view(f32, stride_of(width))
+    for row in work.items():
+        factor = factors.view(f32)[minimum(indices.view(i64)[row].load() // period, last)].load()
+        for column, lanes in spans(width, WIDE):
+            out[row, column].store(x[row, column].load(lanes) * factor)
 
 
 @kernel

@@ -41,8 +41,10 @@ class Column(IntEnum):
     ENDED_AT = 4
     """The clock when this call's phase was done, if the step is timed."""
     COUNT_ADDRESS = 5
-    """Zero, or the address of an i64 that an earlier phase writes. ITEMS is then cut down to it."""
-    ARGUMENTS = 6
+    """Zero, or the address of an i64 that an earlier phase writes."""
+    ITEMS_PER_COUNT = 6
+    """ITEMS is then cut down to this many times that count."""
+    ARGUMENTS = 7
 
 
 SPINS_IN_STEP = 2048
@@ -121,7 +123,8 @@ class _Control:
                 self.cell(row, Column.COUNT_ADDRESS).load(),
             )
             with when(count != 0):
-                planned.store(clamp(Pointer.at(count).view(i64).load(), 0, planned.load()))
+                factor = self.cell(row, Column.ITEMS_PER_COUNT).load()
+                planned.store(clamp(Pointer.at(count).view(i64).load() * factor, 0, planned.load()))
             items.value += planned.load()
             largest.value = maximum(largest.value, self.cell(row, Column.LARGEST_CLAIM).load())
             next_row.value += 1

@@ -18,6 +18,7 @@ struct Given {
     gated: u32,
     inverse_width: f32,
     epsilon: f32,
+    scale: f32,
 }
 var<storage, read> bias: array<vec4f>;
 var<storage, read> residual: array<vec4f>;
@@ -89,7 +90,7 @@ fn store(token: u32, local_quad: u32, total: vec4f, factor: f32, addends: Addend
         out[start + quad] = select(vec2f(), y.xy * sum.zw, inside);
         return;
     }
-    y = select(vec4f(), y + addends.residual, 4 * quad + vec4u(0, 1, 2, 3) < vec4(given.width));
+    y = select(vec4f(), fma(y, vec4(given.scale), addends.residual), 4 * quad + vec4u(0, 1, 2, 3) < vec4(given.width));
     out[start + 2 * quad] = y.xy;
     out[start + 2 * quad + 1] = y.zw;
 }

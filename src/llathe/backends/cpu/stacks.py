@@ -1,0 +1,161 @@
+"""Lowers the operators whose weights are stacks of matrices: experts, and one for each head."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from llathe.backends.cpu.calls import Argument, ByteBuffer, Call, Weights
+from llathe.backends.cpu.kernels import routing, rows
+from llathe.backends.cpu.kernels.grouped_matmul import Group
+from llathe.backends.cpu.kernels.rows import stride_of
+from llathe.backends.cpu.kernels.weight_types import LAYOUTS
+from llathe.backends.cpu.launchers import ByRow, GroupedMatmul, Matmul, MatmulBlocking, Once
+from llathe.backends.cpu.weights import Packing
+from llathe.formats.tensor import Bytes, Floats, Tensor
+from llathe.graph import Cost, Experts, Gate, HeadLinear, Rows
+from llathe.jit import Tier
+from llathe.plan import Buffer, Stage, tensor_role
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A tensor [matrices, rows, columns]. `packing` and `blocking` are those of one matrix."""
+
+    tensor: Tensor
+    packing: Packing
+    blocking: MatmulBlocking
+    bias: Floats | None
+
+    @classmethod
+    def of(cls, tier: Tier, compute: str, tensor: Tensor, bias: Floats | None = None) -> "Stack":
+        packing = Packing.of(tier, LAYOUTS[tensor.type.name], *tensor.shape[1:])
+        return cls(tensor, packing, MatmulBlocking.of(tier, packing, compute), bias)
+
+    @property
+    def padded_rows(self) -> int:
+        return self.packing.panels * self.packing.panel_rows
+
+    def padded_bias(self) -> Floats:
+        count, height, _ = self.tensor.shape
+        bias = np.zeros((count, self.padded_rows), np.float32)
+        bias[:, :height] = 0 if self.bias is None else self.bias
+        return bias
+
+    def padded(self) -> Tensor:
+        """The stack with rows of zeros after each matrix, so that each starts a pair of panels."""
+        tensor, padded_rows = self.tensor, self.padded_rows
+        count, height, columns = tensor.shape
+
+        def source(start: int, stop: int) -> Bytes:
+            data = np.zeros((stop - start, tensor.row_bytes), np.uint8)
+            for matrix in range(start // padded_rows, -(-stop // padded_rows)):
+                top = matrix * padded_rows
+                first, last = max(start - top, 0), min(stop - top, height)
+                if first < last:
+                    own = tensor.read(matrix * height + first, matrix * height + last)
+                    data[top + first - start : top + last - start] = own
+            return data
+
+        if height == padded_rows:
+            return tensor
+        return Tensor(tensor.name, tensor.type, (count, padded_rows, columns), source)
+
+
+def lower_experts(
+    stage: Stage, node: Experts, stacks: Sequence[Stack], prepared: Sequence[Buffer]
+) -> Iterator[Call]:
+    """`stacks` are the gate, up and down. `prepared` has the inputs of the first two."""
+    (gate, up, down), used, kind = stacks, node.router.used, stage.out.rows
+    tier = gate.blocking.tier
+    chosen, slots, weights = (ByteBuffer(kind, size * used) for size in (8, 8, 4))
+    groups = ByteBuffer(kind, Group.list_bytes(used))
+
+    def for_slots(width: int) -> Buffer:
+        return Buffer(kind, used * stride_of(width))
+
+    def multiply(sides: Sequence[Stack], x: Buffer, out: Buffer, gate: Gate | None = None) -> Call:
+        call = _multiply(sides, kind, used, gate, groups=groups, activations=x, out=out)
+        return replace(call, item_count=groups)
+
+    def scatter(stack: Stack, x: Buffer, out: Buffer) -> Call:
+        blocking = stack.blocking
+        variant = routing.scatter.specialize(tier, used=used, slice_bytes=blocking.slice_bytes)
+        arguments: dict[str, Argument] = {"x": x, "slots": slots, "slices": blocking.slices}
+        arguments["out"] = out
+        return Call("scatter", ByRow(variant, kind), arguments)
+
+    rule, bias = routing.Routing.of(node.router, node.count), node.router.bias
+    bias = np.zeros(node.count, np.float32) if bias is None else bias.astype(np.float32)
+    arguments: dict[str, Argument] = {"logits": stage.inputs["logits"], "bias": bias}
+    arguments |= {"chosen": chosen, "weights": weights}
+    launcher = ByRow(routing.route.specialize(tier, rule=rule), kind)
+    yield Call("route", launcher, arguments, outputs=("chosen", "weights"))
+    launcher = Once(routing.sort_by_expert.specialize(tier, experts=node.count), kind, per_row=used)
+    arguments = {"chosen": chosen, "slots": slots, "groups": groups}
+    yield Call("sort_by_expert", launcher, arguments, outputs=("slots", "groups"))
+
+    hidden = for_slots(node.hidden)
+    inputs = [ByteBuffer(kind, used * x.width) for x in prepared]
+    yield scatter(gate, prepared[0], inputs[0])
+    if node.gate.type == node.up.type:
+        yield multiply([gate, up], inputs[0], hidden, node.activation)
+    else:
+        left, right = for_slots(node.hidden), for_slots(node.hidden)
+        yield scatter(up, prepared[1], inputs[1])
+        yield multiply([gate], inputs[0], left)
+        yield multiply([up], inputs[1], right)
+        variant = rows.apply_gate.specialize(tier, width=node.hidden, activation=node.activation)
+        arguments = {"gate": left, "up": right, "out": hidden}
+        yield Call("gate", ByRow(variant, kind, per_row=used), arguments)
+
+    x, results = ByteBuffer(kind, used * down.blocking.token_bytes), for_slots(node.width)
+    launcher = ByRow(down.blocking.preparer(node.hidden), kind, per_row=used)
+    yield Call("prepare", launcher, {"x": hidden, "out": x})
+    yield multiply([down], x, results)
+    launcher = ByRow(routing.sum_experts.specialize(tier, used=used, width=node.width), kind)
+    arguments = {"x": results, "slots": slots, "weights": weights}
+    arguments |= {"residual": stage.inputs.get("residual", 0), "out": stage.out}
+    yield Call("sum_experts", launcher, arguments)
+
+
+def lower_head_linear(stage: Stage, node: HeadLinear, stack: Stack) -> Iterator[Call]:
+    (heads, height, columns), kind, blocking = node.weight.shape, stage.out.rows, stack.blocking
+    x = ByteBuffer(kind, heads * blocking.token_bytes)
+    launcher = ByRow(blocking.preparer(columns, heads=heads), kind, per_row=heads)
+    yield Call("prepare", launcher, {"x": stage.inputs["x"], "out": x})
+    out = stage.out if height == stack.padded_rows else Buffer(kind, heads * stack.padded_rows)
+    yield _multiply([stack], kind, heads, None, activations=x, out=out)
+    if out is not stage.out:
+        sizes = {"heads": heads, "sizes": (height, 0), "pitch": stack.padded_rows}
+        variant = rows.concatenate.specialize(blocking.tier, **sizes)
+        yield Call("concatenate", ByRow(variant, kind), {"left": out, "out": stage.out})
+
+
+def _multiply(
+    sides: Sequence[Stack], kind: Rows, per_row: int, gate: Gate | None, **buffers: Buffer
+) -> Call:
+    """The grouped matmul of one stack, or of a gate and its `up`. Without `groups`, by heads."""
+    first, packing, blocking = sides[0], sides[0].packing, sides[0].blocking
+    (count, height, columns), routed = first.tensor.shape, "groups" in buffers
+    tensors, pairs = [side.padded() for side in sides], packing.panels * len(sides) // 2
+    biased = any(side.bias is not None for side in sides)
+    arguments: dict[str, Argument] = {
+        "first": Weights(tensors[0]),
+        "second": Weights(tensors[-1], 0 if gate else packing.bytes // 2),
+        "matrix_bytes": packing.bytes,
+        "pairs": pairs,
+        "slices": blocking.slices,
+        "slice_bytes": blocking.slice_bytes,
+        "bias": np.hstack([side.padded_bias() for side in sides]) if biased else 0,
+        "stride": stride_of(height if routed else buffers["out"].width),
+    }
+    each = Matmul(blocking, kind, pairs, gate, gated=bool(gate))
+    size = sum(side.tensor.nbytes for side in sides)
+    return Call(
+        tensor_role(first.tensor) + "_up" * bool(gate),
+        GroupedMatmul(each, count, per_row, routed),
+        arguments | buffers,
+        Cost(size // count if routed else size, len(sides) * per_row * height * columns),
+        items_per_count=pairs,
+    )
