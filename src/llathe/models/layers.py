@@ -38,8 +38,7 @@ class Transformer:
         self.head_size = settings.integer("attention.key_length", usual_size, most=4096)
         if settings.integer("attention.value_length", self.head_size) != self.head_size:
             settings.refuse("attention.value_length", f"{self.head_size}, as for keys")
-        if settings.integer("expert_count", 0, least=0):
-            raise ModelError(f"{checkpoint.path} is a mixture of experts, which is not supported")
+        self.has_experts = settings.integer("expert_count", 0, least=0) > 0
         if not settings.flag("attention.causal", True):
             raise ModelError(f"{checkpoint.path} is an encoder: it does not generate text")
 
@@ -119,10 +118,10 @@ class Block:
     index: int
 
     def rms_norm(self, x: Node, name: str) -> Node:
-        return self.model.rms_norm(x, self._named(name))
+        return self.model.rms_norm(x, self.named(name))
 
     def layer_norm(self, x: Node, name: str) -> Node:
-        return self.model.layer_norm(x, self._named(name))
+        return self.model.layer_norm(x, self.named(name))
 
     def window(self, period: int = 0, size: int = 0) -> int | None:
         """This layer's sliding window in tokens, or None for full attention.
@@ -148,41 +147,48 @@ class Block:
         qk_norm: bool = False,
         scale: float | None = None,
         soft_cap: float = 0,
+        sinks: bool = False,
     ) -> Node:
         """Self-attention with its QKV and output projections: [rows, width] to [rows, width]."""
         model, size = self.model, self.model.head_size
         queries, keys, values = self._project(x)
         if qk_norm:
-            queries = model.rms_norm(queries, self._named("attn_q_norm"), size)
-            keys = model.rms_norm(keys, self._named("attn_k_norm"), size)
+            queries = model.rms_norm(queries, self.named("attn_q_norm"), size)
+            keys = model.rms_norm(keys, self.named("attn_k_norm"), size)
         scale = model.settings.number("attention.scale", scale or size**-0.5)
-        y = Attention(queries, keys, values, size, scale, rotary, window, soft_cap or None)
-        return model.linear(y, self._named("attn_output"), model.width)
+        scores = model.vector(self.named("attn_sinks.weight"), model.heads) if sinks else None
+        y = Attention(queries, keys, values, size, scale, rotary, window, soft_cap or None, scores)
+        return model.linear(y, self.named("attn_output"), model.width)
 
     def mlp(self, x: Node, activation: Activation) -> Node:
         """down(activation(up(x)))."""
-        hidden = self.model.linear(x, self._named("ffn_up"), activation=activation)
-        return self.model.linear(hidden, self._named("ffn_down"), self.model.width)
+        hidden = self.model.linear(x, self.named("ffn_up"), activation=activation)
+        return self.model.linear(hidden, self.named("ffn_down"), self.model.width)
 
-    def gated_mlp(self, x: Node, activation: Activation, *, fused: bool = False) -> Node:
-        """down(activation(gate(x)) * up(x)). If `fused`, ffn_up holds the gate's rows first."""
+    def gated_mlp(
+        self, x: Node, activation: Activation, *, fused: bool = False, suffix: str = ""
+    ) -> Node:
+        """down(activation(gate(x)) * up(x)). If `fused`, ffn_up holds the gate's rows first.
+
+        `suffix` follows ffn_gate, ffn_up and ffn_down in the tensors' names.
+        """
         model = self.model
-        for name in map(self._named, ("ffn_gate.bias", "ffn_up.bias")):
+        for name in map(self.named, (f"ffn_gate{suffix}.bias", f"ffn_up{suffix}.bias")):
             if model.has(name):
                 raise ModelError(f"{model.checkpoint.path}: tensor {name} is not supported")
-        up = model.tensor(self._named("ffn_up.weight"), None, x.width)
+        up = model.tensor(self.named(f"ffn_up{suffix}.weight"), None, x.width)
         if fused:
             gate, up = up.slice_rows(0, up.rows // 2), up.slice_rows(up.rows // 2, up.rows)
         else:
-            gate = model.tensor(self._named("ffn_gate.weight"), *up.shape)
+            gate = model.tensor(self.named(f"ffn_gate{suffix}.weight"), *up.shape)
         hidden = GatedLinear(x, gate, up, activation)
-        return model.linear(hidden, self._named("ffn_down"), model.width)
+        return model.linear(hidden, self.named(f"ffn_down{suffix}"), model.width)
 
     def _project(self, x: Node) -> list[Node]:
         """Queries, keys and values, from three matrices or from one fused QKV matrix."""
-        model, fused = self.model, self._named("attn_qkv")
+        model, fused = self.model, self.named("attn_qkv")
         heads = {"attn_q": model.heads, "attn_k": model.kv_heads, "attn_v": model.kv_heads}
-        widths = {self._named(name): count * model.head_size for name, count in heads.items()}
+        widths = {self.named(name): count * model.head_size for name, count in heads.items()}
         if not model.has(f"{fused}.weight"):
             return [model.linear(x, name, width) for name, width in widths.items()]
         weight = model.tensor(f"{fused}.weight", sum(widths.values()), x.width)
@@ -192,5 +198,5 @@ class Block:
             for start, stop in pairwise([0, *accumulate(widths.values())])
         ]
 
-    def _named(self, name: str) -> str:
+    def named(self, name: str) -> str:
         return f"blk.{self.index}.{name}"

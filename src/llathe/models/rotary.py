@@ -14,8 +14,11 @@ Doubles = NDArray[np.float64]
 SCALING_TYPES = ("none", "linear", "yarn", "longrope")
 
 
-def rotary(model: Transformer, *, interleaved: bool = False) -> Rotary:
-    """The model's RoPE, with any scaling applied. `interleaved` rotates adjacent pairs."""
+def rotary(model: Transformer, *, interleaved: bool = False, truncate: bool = True) -> Rotary:
+    """The model's RoPE, with any scaling applied. `interleaved` rotates adjacent pairs.
+
+    `truncate` is whether the ends of YaRN's ramp are rounded, where the file does not say.
+    """
     settings = model.settings
     base = settings.number("rope.freq_base", 10000, least=2)
     frequencies = _frequencies(model, base)
@@ -28,7 +31,7 @@ def rotary(model: Transformer, *, interleaved: bool = False) -> Rotary:
     if kind == "linear":
         frequencies /= factor
     elif kind == "yarn":
-        slowed = _yarn_ramp(settings, base, len(frequencies))
+        slowed = _yarn_ramp(settings, base, len(frequencies), truncate)
         frequencies *= 1 - slowed + slowed / factor
         scale *= 1 + 0.1 * math.log(max(factor, 1))
     return Rotary(tuple(frequencies.tolist()), interleaved, scale)
@@ -75,7 +78,7 @@ def _stored_factors(model: Transformer, pairs: int) -> Doubles:
     return factors.astype(np.float64)
 
 
-def _yarn_ramp(settings: Fields, base: float, pairs: int) -> Doubles:
+def _yarn_ramp(settings: Fields, base: float, pairs: int, truncate: bool) -> Doubles:
     """YaRN's interpolation weight for each pair: 0 at high frequencies, rising to 1 at low ones."""
 
     def pair_that_turns(times: float) -> float:
@@ -83,7 +86,7 @@ def _yarn_ramp(settings: Fields, base: float, pairs: int) -> Doubles:
 
     first = pair_that_turns(settings.number("rope.scaling.yarn_beta_fast", 32))
     last = pair_that_turns(settings.number("rope.scaling.yarn_beta_slow", 1))
-    if settings.flag("rope.scaling.yarn_truncate", True):
+    if settings.flag("rope.scaling.yarn_truncate", truncate):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     return np.clip((np.arange(pairs, dtype=np.float64) - first) / max(last - first, 1e-3), 0, 1)

@@ -1,0 +1,65 @@
+"""Lazy views of stacks [matrices, rows, columns], such as a layer's experts or its heads."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from llathe.errors import ModelError
+from llathe.formats.tensor import Bytes, Tensor, TensorType
+
+MatrixRows = Callable[[int, int, int], Bytes]
+"""Reads (matrix, start, stop): those rows of one matrix of a stack."""
+
+
+def stack(name: str, matrices: Sequence[Tensor]) -> Tensor:
+    """One tensor [len(matrices), rows, columns], of matrices that agree in type and shape."""
+    first = matrices[0]
+    for other in matrices:
+        if (other.type, other.shape) != (first.type, first.shape):
+            raise ModelError(
+                f"tensor {other.name} is {other.type.name} {list(other.shape)}, "
+                f"unlike {first.name}, which is {first.type.name} {list(first.shape)}"
+            )
+    shape = (len(matrices), first.rows, first.columns)
+    return _stack_of(name, first.type, shape, lambda n, start, stop: matrices[n].read(start, stop))
+
+
+def slice_each(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """Rows `start` to `stop` of each matrix of a stack."""
+    count, rows, columns = tensor.shape
+
+    def read(matrix: int, first: int, last: int) -> Bytes:
+        offset = matrix * rows + start
+        return tensor.read(offset + first, offset + last)
+
+    name = f"{tensor.name}[:, {start}:{stop}]"
+    return _stack_of(name, tensor.type, (count, stop - start, columns), read)
+
+
+def halves(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The first and the second half of the rows of a matrix, or of each matrix of a stack."""
+    if len(tensor.shape) not in (2, 3) or (rows := tensor.shape[-2]) % 2:
+        raise ModelError(f"tensor {tensor.name} of shape {list(tensor.shape)} has no two halves")
+    cut = slice_each if len(tensor.shape) == 3 else Tensor.slice_rows
+    return cut(tensor, 0, rows // 2), cut(tensor, rows // 2, rows)
+
+
+def reshaped(tensor: Tensor, *sizes: int) -> Tensor:
+    """The same rows as [*sizes, columns]."""
+    return replace(tensor, shape=(*sizes, tensor.columns))
+
+
+def _stack_of(name: str, type: TensorType, shape: tuple[int, int, int], read: MatrixRows) -> Tensor:
+    _, rows, columns = shape
+
+    def source(start: int, stop: int) -> Bytes:
+        if start == stop:
+            return np.empty((0, type.row_bytes(columns)), np.uint8)
+        pieces = [
+            read(matrix, max(start - matrix * rows, 0), min(stop - matrix * rows, rows))
+            for matrix in range(start // rows, -(-stop // rows))
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    return Tensor(name, type, shape, source)

@@ -1,0 +1,111 @@
+"""The layers of a mixture of experts: routed experts with their router, and shared experts."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from llathe.errors import ModelError
+from llathe.formats.stacks import halves, reshaped, stack
+from llathe.formats.tensor import Bytes, Floats, Tensor
+from llathe.graph import Experts, Gate, Linear, Node, Router
+from llathe.models.layers import Block, Transformer
+
+
+def softmax_router(model: Transformer, *, renormalize: bool = True) -> Router:
+    """Takes the top of a softmax. `renormalize` is the family's default, and the file may differ."""
+    used = model.settings.integer("expert_used_count", most=expert_count(model))
+    return Router(used, "softmax", model.settings.flag("expert_weights_norm", renormalize))
+
+
+def expert_count(model: Transformer) -> int:
+    return model.settings.integer("expert_count")
+
+
+def routed_experts(block: Block, x: Node, activation: Gate, router: Router) -> Node:
+    """The weighted sum of the experts that `router` chooses: [rows, width] to [rows, width]."""
+    model, count = block.model, expert_count(block.model)
+    name = block.named("ffn_gate_inp")
+    weight = model.tensor(f"{name}.weight", None, x.width)
+    if weight.rows != count:
+        model.settings.refuse("expert_count", f"{weight.rows}, the rows of tensor {weight.name}")
+    logits = Linear(x, _finite(model, weight), _router_bias(model, name))
+    router = replace(router, bias=_router_bias(model, block.named("exp_probs_b")))
+
+    if model.has(fused := block.named("ffn_gate_up_exps.weight")):
+        gate, up = halves(model.tensor(fused, count, None, x.width))
+    else:
+        gate = _matrices(block, "ffn_gate", None, x.width)
+        up = _matrices(block, "ffn_up", *gate.shape[1:])
+    down = _matrices(block, "ffn_down", model.width, gate.shape[1])
+    biases = [
+        _biases(block, name, tensor)
+        for name, tensor in (("ffn_gate", gate), ("ffn_up", up), ("ffn_down", down))
+    ]
+    return Experts(x, logits, router, gate, up, down, activation, *biases)
+
+
+def has_shared_expert(block: Block) -> bool:
+    """Any one of its tensors counts, so that the lack of another is an error."""
+    parts = ("gate", "up", "down")
+    return any(block.model.has(block.named(f"ffn_{part}_shexp.weight")) for part in parts)
+
+
+def shared_expert(block: Block, x: Node) -> Node:
+    """The SwiGLU MLP that every token goes through, beside its routed experts."""
+    return block.gated_mlp(x, "silu", suffix="_shexp")
+
+
+def gated_shared_expert(block: Block, x: Node) -> Node:
+    """A shared expert times the sigmoid of a logit of its own: a mixture of one."""
+    model, name = block.model, block.named("ffn_gate_inp_shexp.weight")
+    # Converters differ in whether they keep this matrix's single row as a dimension.
+    is_matrix = model.has(name) and len(model.checkpoint.tensors[name].shape) == 2
+    weight = model.tensor(name, 1, x.width) if is_matrix else model.tensor(name, x.width)
+    gate = model.tensor(block.named("ffn_gate_shexp.weight"), None, x.width)
+    up = model.tensor(block.named("ffn_up_shexp.weight"), *gate.shape)
+    down = model.tensor(block.named("ffn_down_shexp.weight"), model.width, gate.rows)
+    gate, up, down = (reshaped(tensor, 1, tensor.rows) for tensor in (gate, up, down))
+    logit = Linear(x, _finite(model, reshaped(weight, 1)))
+    return Experts(x, logit, Router(1, "sigmoid", renormalize=False), gate, up, down, "silu")
+
+
+def _matrices(block: Block, name: str, *shape: int | None) -> Tensor:
+    """One projection of every expert: [experts, *shape]. Old files have a tensor for each."""
+    model, count, name = block.model, expert_count(block.model), block.named(name)
+    if not model.has(block.named("ffn_gate.0.weight")):
+        return model.tensor(f"{name}_exps.weight", count, *shape)
+    matrices = [model.tensor(f"{name}.{expert}.weight", *shape) for expert in range(count)]
+    return stack(f"{name}_exps.weight", matrices)
+
+
+def _biases(block: Block, name: str, matrices: Tensor) -> Floats | None:
+    name = block.named(f"{name}_exps.bias")
+    return block.model.tensor(name, *matrices.shape[:2]).floats() if block.model.has(name) else None
+
+
+def _router_bias(model: Transformer, name: str) -> Floats | None:
+    if not model.has(name := f"{name}.bias"):
+        return None
+    values: Floats = _finite(model, model.tensor(name, expert_count(model))).floats()[0]
+    return values
+
+
+def _finite(model: Transformer, tensor: Tensor) -> Tensor:
+    """A router's tensor, checked as it is read. One NaN in it would spoil every token."""
+    path = model.checkpoint.path
+
+    def source(start: int, stop: int) -> Bytes:
+        rows = tensor.read(start, stop)
+        shape = (len(rows), tensor.columns)
+        if (
+            len(rows)
+            and not np.isfinite(
+                Tensor.from_bytes(tensor.name, tensor.type, shape, rows).floats()
+            ).all()
+        ):
+            raise ModelError(
+                f"{path} is damaged: the router's tensor {tensor.name} holds NaN or infinity"
+            )
+        return rows
+
+    return Tensor(tensor.name, tensor.type, tensor.shape, source)
