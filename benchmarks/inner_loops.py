@@ -34,6 +34,7 @@ MULTIPLIES = {
     "Fma": ("vfmadd|fmla", 1),
     "Vdpbf16ps": ("vdpbf16ps", 2),
     "Vpmaddubsw": ("vpmaddubsw", 4),
+    "WrappingVpmaddubsw": ("vpmaddubsw", 4),
     "Vpmaddwd": ("vpmaddwd", 2),
     "Vnni": ("vpdpbusd", 4),
     "Smlal": (r"sm(ul|la)l2?\s+v\d+\.8h", 2),

@@ -19,7 +19,7 @@ from llathe.backends.cpu.kernels.weight_types import LAYOUTS
 from llathe.backends.cpu.launchers import Matmul
 from llathe.backends.program import KV_BYTES_PER_VALUE
 from llathe.formats.quantize.encoders import encode
-from llathe.formats.tensor import BF16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
+from llathe.formats.tensor import BF16, F32, MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 from llathe.graph import Attention, Embed, GatedLinear, Graph, Norm, SoftCap
 from llathe.jit import Kernel, add_byte_tiles, compiler, find_tier
 
@@ -143,7 +143,7 @@ def test_matmul_nbits_kernels(tier, system, compute):
 @pytest.mark.parametrize("system", SYSTEMS)
 @pytest.mark.parametrize("tier", ["avx2", "neon", "generic"])
 def test_the_quantizers_kernels(tier, system):
-    for wanted in (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K):
+    for wanted in (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4):
         variant = encode.specialize(find_tier(tier), given=BF16, wanted=wanted)
         check(variant, system, large_frame=True)
 

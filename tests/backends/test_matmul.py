@@ -1,6 +1,7 @@
 """Matmuls and embeddings of every weight type, against gguf's dequantizers and NumPy."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,11 +16,14 @@ from support.graphs import (
     table,
 )
 
+from llathe.backends.gpu.weights import CPU_ONLY
+from llathe.errors import ModelError
 from llathe.formats.tensor import (
     BF16,
     F16,
     F32,
     IQ4_XS,
+    MXFP4,
     Q4_0,
     Q4_K,
     Q5_0,
@@ -53,6 +57,7 @@ def assert_close(got, x, weight, bound):
 ROUNDING = [*BACKENDS, *["gpu-int8"] * ("gpu" in BACKENDS)]
 CASES = [(type, tier) for type in TYPES for tier in TARGETS if tier != "gpu-plain"]
 CASES += [(type, "gpu-int8") for type in TYPES if type.quantized and "gpu" in BACKENDS]
+CASES = [(type, tier) for type, tier in CASES if not ("gpu" in tier and type in CPU_ONLY)]
 # One type for each arithmetic of every other tier. `make test-tiers` has the rest.
 SAMPLES = {
     "amx": (BF16, Q8_0, Q4_K),
@@ -79,6 +84,25 @@ def test_every_type_with_random_and_extreme_codes(type, tier, fill):
     assert_close(together, x, weight, 1e-5)
     apart = evaluate(node, range(20), sizes=[1, 18, 1], tier=tier)
     np.testing.assert_array_equal(apart, together[:20])
+
+
+@pytest.mark.parametrize("type", CPU_ONLY, ids=name)
+@pytest.mark.parametrize("tier", [tier for tier in BACKENDS if tier == "gpu"])
+def test_a_gpu_refuses_the_types_that_it_cannot_read(tier, type):
+    weight = replace(random_tensor(np.random.default_rng(0), type, 4, 256), name="blk.0.up")
+    for node in (Embed(weight), Linear(table(np.ones((1, 256))), weight)):
+        with pytest.raises(ModelError, match=f"tensor blk.0.up has type {type.name}, .* GPU"):
+            compile_graph(Graph.of(node), tier=tier)
+
+
+def test_every_exponent_of_mxfp4():
+    """The two subnormal scales count as zero. Levels of 1 and -1 keep the largest finite."""
+    blocks = np.full((256, MXFP4.block_bytes), 0x91, np.uint8)
+    blocks[:, 0] = range(256)
+    weight = Tensor.from_bytes("t", MXFP4, (256, 32), blocks)
+    got = evaluate(Embed(weight), range(256))
+    np.testing.assert_array_equal(got[2:], weight.floats()[2:])
+    assert not got[:2].any()
 
 
 @pytest.mark.parametrize("type", [type for type in TYPES if type.quantized], ids=name)

@@ -6,9 +6,22 @@ import pytest
 
 from llathe.errors import ModelError
 from llathe.formats.quantize.convert import quantize_tensor
-from llathe.formats.tensor import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Tensor
+from llathe.formats.tensor import (
+    BF16,
+    F16,
+    F32,
+    MXFP4,
+    Q4_0,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    Tensor,
+)
 
-PLAIN = [F16, BF16, Q8_0, Q4_0]
+PLAIN = [F16, BF16, Q8_0, Q4_0, MXFP4]
 SEARCHED = {Q5_0: 32, Q5_1: 32, Q4_K: 16, Q5_K: 32, Q6_K: 64}
 
 

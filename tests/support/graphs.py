@@ -44,10 +44,17 @@ def random_tensor(rng, type, rows, columns, *, fill=None):
     tensor = Tensor.from_bytes(type.name, type, (rows, columns), blocks)
     scales = rng.uniform(0.5, 1, (len(blocks), 2)) * rng.choice([-1, 1], (len(blocks), 2))
     for _ in range(2):
-        for index, offset in enumerate(SCALES[type.name]):
-            blocks[:, offset : offset + 2] = scales[:, [index]].astype(np.float16).view(np.uint8)
+        _set_scales(blocks, type, scales)
         scales /= (np.sqrt(np.mean(tensor.floats() ** 2)) or 1) * columns**0.5
     return tensor
+
+
+def _set_scales(blocks, type, scales):
+    if type == types.MXFP4:
+        blocks[:, 0] = 128 + np.round(np.log2(abs(scales[:, 0])))
+        return
+    for index, offset in enumerate(SCALES[type.name]):
+        blocks[:, offset : offset + 2] = scales[:, [index]].astype(np.float16).view(np.uint8)
 
 
 def table(values):

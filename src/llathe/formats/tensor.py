@@ -14,6 +14,8 @@ Floats = NDArray[np.float32]
 
 LARGEST_HALF, LARGEST_BFLOAT = 65504.0, (2 - 2**-7) * 2.0**127
 """The largest finite F16 and BF16."""
+MXFP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12)
+"""The magnitudes of the four-bit float E2M1, doubled to make them whole. A sign is the top bit."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,12 @@ Q5_K = TensorType("Q5_K", 13, 256, 176)
 Q6_K = TensorType("Q6_K", 14, 256, 210)
 IQ4_NL = TensorType("IQ4_NL", 20, 32, 18)
 IQ4_XS = TensorType("IQ4_XS", 23, 256, 136)
+MXFP4 = TensorType("MXFP4", 39, 32, 17)
 
-TYPES = (F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS)
+TYPES = (
+    *(F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS),
+    MXFP4,
+)
 
 
 @dataclass(frozen=True, eq=False)

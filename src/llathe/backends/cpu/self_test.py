@@ -16,7 +16,18 @@ from llathe.backends.cpu.kernels.weight_types import LAYOUTS
 from llathe.backends.cpu.program import CpuProgram
 from llathe.backends.cpu.tiers import PASSED, STARTED, VERDICT
 from llathe.backends.program import Settings
-from llathe.formats.tensor import BF16, F16, IQ4_NL, Q4_0, Q4_K, TYPES, Floats, Tensor, TensorType
+from llathe.formats.tensor import (
+    BF16,
+    F16,
+    IQ4_NL,
+    MXFP4,
+    Q4_0,
+    Q4_K,
+    TYPES,
+    Floats,
+    Tensor,
+    TensorType,
+)
 from llathe.graph import Attention, Batch, Embed, Graph, Linear, Node, Span
 from llathe.jit import Tier, add_byte_tiles, find_tier, select_tier
 
@@ -41,7 +52,7 @@ def _graph(tier: Tier, thorough: bool) -> Graph:
     total: Node = Attention(x, x, x, HEAD_SIZE, 1 / HEAD_SIZE) if thorough else x
     distinct = {
         type(choose_arithmetic(tier, LAYOUTS[kind.name], "auto")): kind
-        for kind in (BF16, F16, IQ4_NL, Q4_0)
+        for kind in (BF16, F16, MXFP4, IQ4_NL, Q4_0)
     }
     # A tile unit takes blocks with parts in another way, unsigned and at full depth.
     quick = [*distinct.values(), *[Q4_K] * tier.has(add_byte_tiles)]
@@ -57,9 +68,13 @@ def _weights(rng: np.random.Generator, kind: TensorType) -> Tensor:
         kind, floats
     )
     if issubclass(layout, QuantizedLayout):
-        data = rng.integers(0, 2**16, (floats.size // layout.size, layout.bytes // 2), np.uint16)
-        scale = 2.0 ** -(layout.width + (2 if layout.parts == 1 else 8))
-        data.view(np.float16)[:, [offset // 2 for offset in layout.halves]] = scale
+        data = rng.integers(0, 256, (floats.size // layout.size, layout.bytes), np.uint8)
+        width = layout.largest.bit_length() if layout.zero == 0 else layout.width
+        exponent = -width - (2 if layout.parts == 1 else 8)
+        for offset in layout.halves:
+            data[:, offset : offset + 2] = np.array([2.0**exponent], np.float16).view(np.uint8)
+        if kind == MXFP4:
+            data[:, 0] = 128 + exponent
     return Tensor.from_bytes(
         kind.name, kind, floats.shape, np.ascontiguousarray(data).view(np.uint8)
     )

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from llathe.backends.gpu.device import Device
 from llathe.backends.gpu.shader import PANEL, ceil_div
-from llathe.formats.tensor import Q3_K, Q6_K, Bytes, Tensor, TensorType
+from llathe.errors import ModelError
+from llathe.formats.tensor import MXFP4, Q3_K, Q6_K, Bytes, Tensor, TensorType
 
 CHUNK_BYTES = 2**22
 """What is read and packed at once."""
@@ -18,6 +19,8 @@ STAGED_BYTES = 2**26
 """What may wait in the driver's memory on its way to the device."""
 MOST_PANELS = 2**15
 """In one dispatch, whose grid has 16 bits to count them."""
+CPU_ONLY = (MXFP4,)
+"""The types that no shader reads."""
 
 
 class MatrixPart(NamedTuple):
@@ -41,6 +44,13 @@ class StackedMatrix:
 
     tensors: tuple[Tensor, ...]
     gated: bool = False
+
+    def __post_init__(self) -> None:
+        if self.type in CPU_ONLY:
+            raise ModelError(
+                f"tensor {self.tensors[0].name} has type {self.type.name}, which the GPU back end "
+                "does not support; run this model on the CPU, or use a file of another type"
+            )
 
     @property
     def type(self) -> TensorType:

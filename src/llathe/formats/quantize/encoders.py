@@ -1,13 +1,14 @@
 """The kernel that writes GGUF's blocks, with one encoder for each type.
 
-Q8_0 and Q4_0 are rounded as llama.cpp rounds them, which is quick and gives the same bytes. The K
-types and their fall-backs take their scales from `search`. Vector lengths are fixed and nothing is
-fused, so every tier writes the same bytes.
+Q8_0, Q4_0 and MXFP4 are rounded as llama.cpp rounds them, which is quick and gives the same bytes.
+The K types and their fall-backs take their scales from `search`. Vector lengths are fixed and
+nothing is fused, so every tier writes the same bytes.
 """
 
 from collections.abc import Callable
 from functools import partial, reduce
-from operator import or_
+from itertools import pairwise
+from operator import add, or_
 
 from llathe.formats.quantize.search import (
     SUPER_BLOCK,
@@ -16,7 +17,7 @@ from llathe.formats.quantize.search import (
     fit_symmetric,
     fit_symmetric_k,
 )
-from llathe.formats.tensor import TensorType
+from llathe.formats.tensor import MXFP4_LEVELS, TensorType
 from llathe.jit import (
     Pointer,
     Value,
@@ -29,6 +30,7 @@ from llathe.jit import (
     i64,
     kernel,
     loop,
+    maximum,
     minimum,
     nearest,
     select,
@@ -88,6 +90,16 @@ def _q4_0(work: Work, floats: Pointer, block: Pointer) -> None:
     _store(block, to_half(scale), _nibbles(minimum(floor, 15).to(u8)))
 
 
+def _mxfp4(work: Work, floats: Pointer, block: Pointer) -> None:
+    """The largest weight gets a level from 8 to 16, cut at 12. Ties go towards zero."""
+    x = floats.load(RUN)
+    exponent = maximum(abs(x).max().view(i32) >> 23, 2) - 2
+    # The scale's inverse, 2 ** (128 - exponent), may be too large for one float.
+    y = abs(x) * (254 - exponent << 23).view(f32) * 2
+    sizes = reduce(add, ((y > (a + b) / 2).to(u8) for a, b in pairwise(MXFP4_LEVELS)))
+    _store(block, exponent.to(u8), _nibbles(select((x < 0) & (sizes > 0), sizes | 8, sizes)))
+
+
 def _five_bits(offset: bool, work: Work, floats: Pointer, blocks: Pointer) -> None:
     """Eight blocks of Q5_0, or with an `offset` of Q5_1."""
     codes = work.scratch(u8, SUPER_BLOCK)
@@ -123,6 +135,7 @@ ROUNDED: dict[str, Encoder] = {
     "BF16": partial(_float, to_bfloat),
     "Q8_0": _q8_0,
     "Q4_0": _q4_0,
+    "MXFP4": _mxfp4,
 }
 SEARCHED: dict[str, Encoder] = {
     "Q5_0": partial(_five_bits, False),

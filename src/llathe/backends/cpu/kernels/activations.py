@@ -57,7 +57,7 @@ class Activations:
 
     @property
     def bytes(self) -> int:
-        trailer = 4 + self.parts * self.sum_type.bytes if self.quantized else 0
+        trailer = 4 + self._sums_count * self.sum_type.bytes if self.quantized else 0
         return math.ceil((self._values_bytes + trailer) / self.alignment) * self.alignment
 
     def scale(self, block: Pointer) -> Value:
@@ -82,6 +82,9 @@ class Activations:
         for index, run_codes in enumerate(codes):
             block.view(self.type, run)[index].store(self._in_order(run_codes.to(self.type)))
         self._trailer(block).store(scale)
+        self._store_sums(codes, scale, block)
+
+    def _store_sums(self, codes: list[Value], scale: Value, block: Pointer) -> None:
         if self.parts == 1:
             total = reduce(Value.__add__, codes).sum()
             factor = scale * self.sum_factor if self.sum_type == f32 else self.sum_factor
@@ -97,11 +100,41 @@ class Activations:
         return codes.shuffle(i + j for i in range(0, codes.type.lanes, 4) for j in (0, 2, 1, 3))
 
     @property
+    def _sums_count(self) -> int:
+        return self.parts
+
+    @property
     def _values_bytes(self) -> int:
         return self.size * self.type.bytes
 
     def _trailer(self, block: Pointer) -> Pointer:
         return block.view(u8)[self._values_bytes].view(f32)
+
+
+@dataclass(frozen=True)
+class RunActivations(Activations):
+    """8-bit activations with two i16 sums, times `sum_factor` and wrapped, for each run in a part.
+
+    One is over the first two of every four codes, and one over the last two: the lanes that a
+    multiply of byte pairs adds them into.
+    """
+
+    run: int = 32
+    """Codes in a run. A part's last run may be shorter."""
+
+    def _store_sums(self, codes: list[Value], scale: Value, block: Pointer) -> None:
+        runs = (
+            part[first : first + self.run]
+            for part in codes
+            for first in range(0, part.type.lanes, self.run)
+        )
+        for index, run in enumerate(runs):
+            quad = reduce(Value.__add__, (run[at : at + 4] for at in range(0, run.type.lanes, 4)))
+            self.sums(block)[2 * index].store(((quad[::2] + quad[1::2]) * self.sum_factor).to(i16))
+
+    @property
+    def _sums_count(self) -> int:
+        return 2 * self.parts * math.ceil(self.size // self.parts / self.run)
 
 
 @dataclass(frozen=True)

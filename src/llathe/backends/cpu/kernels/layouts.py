@@ -13,7 +13,7 @@ from functools import reduce
 from itertools import pairwise
 from typing import ClassVar
 
-from llathe.jit import Index, Pointer, Value, from_half, tier, u8, u16, u32
+from llathe.jit import Index, Pointer, Value, from_half, i32, look_up, tier, u8, u16, u32
 
 GROUPS = 2
 """Vectors across a panel. Two make a tile whose every activation load feeds two multiplies."""
@@ -49,7 +49,9 @@ class Layout:
     """Weights in a block."""
     bytes: ClassVar[int]
     halves: ClassVar[tuple[int, ...]] = ()
-    """Byte offsets of the block's 16-bit fields. The rest is moved in 32-bit words."""
+    """Byte offsets of the block's 16-bit fields."""
+    singles: ClassVar[tuple[int, ...]] = ()
+    """Byte offsets of its 8-bit fields. The rest is moved in 32-bit words."""
 
     def __init__(self, panel_block: Pointer, group: Index) -> None:
         self._block, self._first_row = panel_block.view(u8, panel_rows()), group * tier().lanes
@@ -64,6 +66,9 @@ class Layout:
 
     def short(self, offset: int) -> Value:
         return self._block[offset].view(u16)[self._first_row].load(tier().lanes)
+
+    def single(self, offset: int) -> Value:
+        return self._block[offset][self._first_row].load(tier().lanes)
 
     def half(self, offset: int) -> Value:
         return from_half(self.short(offset))
@@ -91,10 +96,17 @@ class QuantizedLayout(Layout, ABC):
     width: ClassVar[int]
     """Bits in a code."""
     zero: ClassVar[int | None] = None
+    largest: ClassVar[int] = 128
+    """The greatest magnitude of a signed code."""
     parts: ClassVar[int] = 1
 
     @abstractmethod
     def codes(self, first: int) -> Value: ...
+
+    def codes_plus(self, offset: int, first: int) -> Value:
+        """Each code plus `offset`, in a byte that wraps."""
+        codes = self.codes(first)
+        return (codes.view(u8) + offset % 256).view(codes.type.element)
 
     def scale(self) -> Value:
         return self.half(0)
@@ -107,6 +119,23 @@ class QuantizedLayout(Layout, ABC):
 
     def part_minima(self, first: int) -> Value:
         raise NotImplementedError
+
+
+class NonLinearLayout(QuantizedLayout):
+    """A type whose file has four bits a weight, which choose among signed `levels`."""
+
+    width, zero = 8, 0
+    levels: ClassVar[tuple[int, ...]]
+
+    @abstractmethod
+    def nibbles(self, first: int) -> Value: ...
+
+    def codes(self, first: int) -> Value:
+        return self.codes_plus(0, first)
+
+    def codes_plus(self, offset: int, first: int) -> Value:
+        table = [(level + offset) % 256 for level in self.levels]
+        return look_up(table, self.nibbles(first).view(u8)).view(i32)
 
 
 class RegroupedLayout(QuantizedLayout):

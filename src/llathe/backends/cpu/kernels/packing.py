@@ -24,9 +24,9 @@ def pack(
             word = cache(lambda offset, source=source: source[offset].view(u32).load())
             offset = 0
             while offset < layout.bytes:
-                unit = u16 if offset in layout.halves else u32
+                unit = u16 if offset in layout.halves else u8 if offset in layout.singles else u32
                 value = (
-                    layout.repack(offset, word) if unit == u32 else source[offset].view(u16).load()
+                    layout.repack(offset, word) if unit == u32 else source[offset].view(unit).load()
                 )
                 target[offset].view(unit)[row % height].store(value)
                 offset += unit.bytes

@@ -3,13 +3,15 @@
 from llathe.backends.cpu.kernels.layouts import (
     FloatLayout,
     Layout,
+    NonLinearLayout,
     QuantizedLayout,
     RegroupedLayout,
     Words,
     bits,
     field,
 )
-from llathe.jit import Value, bfloat_pair, f32, i32, look_up, u8, u32
+from llathe.formats.tensor import MXFP4_LEVELS
+from llathe.jit import Value, bfloat_pair, f32, i32, maximum, u8, u32
 
 
 class F32(FloatLayout):
@@ -166,32 +168,39 @@ class Q6K(RegroupedLayout):
         return self.word(first).view(i32)
 
 
-_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-"""What the sixteen codes of the non-linear types stand for."""
+class IQ4NL(NonLinearLayout):
+    bytes, halves = 18, (0,)
+    levels = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+    def nibbles(self, first: int) -> Value:
+        return field(self.word, 2, first, width=4, run=16)
 
 
-def _levels(words: Words, offset: int, first: int) -> Value:
-    nibbles = field(words, offset, first, width=4, run=16)
-    return look_up([level % 256 for level in _LEVELS], nibbles.view(u8)).view(i32)
+class IQ4XS(NonLinearLayout):
+    size, parts, bytes, halves, levels = 256, 8, 136, (0, 2), IQ4NL.levels
 
-
-class IQ4NL(QuantizedLayout):
-    bytes, halves, width, zero = 18, (0,), 8, 0
-
-    def codes(self, first: int) -> Value:
-        return _levels(self.word, 2, first)
-
-
-class IQ4XS(QuantizedLayout):
-    size, parts, bytes, halves, width, zero = 256, 8, 136, (0, 2), 8, 0
-
-    def codes(self, first: int) -> Value:
-        return _levels(self.word, 8, first)
+    def nibbles(self, first: int) -> Value:
+        return field(self.word, 8, first, width=4, run=16)
 
     def part_scales(self, first: int) -> Value:
         low, high = self.word(4) >> 4 * first, self.short(2).to(u32) >> 2 * first
         a, b, c, d = (low >> 4 * i & 15 | (high >> 2 * i & 3) << 4 for i in range(4))
         return _less_32(a | b << 8 | c << 16 | d << 24)
+
+
+class MXFP4(NonLinearLayout):
+    bytes, singles, largest = 17, (0,), 12
+    levels = tuple(sign * size for sign in (1, -1) for size in MXFP4_LEVELS)
+
+    def nibbles(self, first: int) -> Value:
+        return field(self.word, 1, first, width=4, run=16)
+
+    def scale(self) -> Value:
+        """2 ** (exponent - 128), or zero where that is subnormal.
+
+        A block of zeros has such an exponent, and Intel's cores multiply subnormals in microcode.
+        """
+        return (maximum(self.single(0).to(u32), 1) - 1 << 23).view(f32)
 
 
 LAYOUTS: dict[str, type[Layout]] = {
@@ -210,4 +219,5 @@ LAYOUTS: dict[str, type[Layout]] = {
     "Q6_K": Q6K,
     "IQ4_NL": IQ4NL,
     "IQ4_XS": IQ4XS,
+    "MXFP4": MXFP4,
 }

@@ -21,6 +21,7 @@ from llathe.backends.cpu.kernels.arithmetic.x86 import (
     Vnni,
     Vpmaddubsw,
     Vpmaddwd,
+    WrappingVpmaddubsw,
 )
 from llathe.backends.cpu.kernels.layouts import Layout, QuantizedLayout
 from llathe.backends.cpu.kernels.weight_types import BF16
@@ -52,6 +53,8 @@ def choose_arithmetic(tier: jit.Tier, layout: type[Layout], compute: str) -> Ari
     if arithmetic := best(_FOR_CODES):
         return arithmetic
     if tier.has(jit.dot_byte_pairs):
+        if layout.zero == 0 and WrappingVpmaddubsw(layout).longest_run > 1:
+            return WrappingVpmaddubsw(layout)
         if Vpmaddubsw(layout).longest_run > 1:
             return Vpmaddubsw(layout)
         if compute == "int8" and layout.zero == 0 and layout.parts == 1:

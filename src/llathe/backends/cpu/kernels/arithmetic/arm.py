@@ -40,7 +40,7 @@ class Sdot(Integers):
         return -self.layout.zero
 
     def operand(self, codes: Callable[[int], Value], step: int) -> Value:
-        return codes(4 * step).view(i8) + self.offset
+        return codes(4 * step).view(i8)
 
     def add(self, run: Value, weights: Value, activations: Value) -> Value:
         return add_signed_quads(run, weights, activations)
@@ -53,13 +53,14 @@ class Smlal(Sdot):
     @property
     def longest_run(self) -> int:
         # Activations are within 127: 32 steps for Q4_0's codes, and 2 for whole bytes.
-        largest = -self.offset or (128 if self.layout.zero == 0 else (1 << self.layout.width) - 1)
+        layout = self.layout
+        largest = -self.offset or (layout.largest if layout.zero == 0 else (1 << layout.width) - 1)
         return (2**15 - 1) // (largest * 127)
 
     def cell_registers(self, tier: Tier) -> int:
         return 3
 
-    def begin(self, token: Pointer) -> Value:
+    def begin(self, token: Pointer, run: Index) -> Value:
         return constant(i16[4 * tier().lanes], 0)
 
     def add(self, run: Value, weights: Value, activations: Value) -> Value:

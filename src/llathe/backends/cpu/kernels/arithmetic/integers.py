@@ -1,5 +1,6 @@
 """The base of the integer microkernels: exact integer dot products, scaled once a block."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ class Integers(Arithmetic):
 
     @property
     def offset(self) -> int:
-        """What `operand` adds to each code, to bring it into the instruction's range."""
+        """What is added to each code, to bring it into the instruction's range."""
         return 0
 
     @property
@@ -84,8 +85,8 @@ class Integers(Arithmetic):
         """What each of `steps` steps, from the `first` on, takes of a token's activations."""
         return broadcasts(token.view(u32)[first], steps)
 
-    def begin(self, token: Pointer) -> Value:
-        """A run's sum before its first step."""
+    def begin(self, token: Pointer, run: Index) -> Value:
+        """The sum of a block's `run`th run, before its first step."""
         return constant(i32[tier().lanes], 0)
 
     @abstractmethod
@@ -107,7 +108,8 @@ class Integers(Arithmetic):
 
     def unpack(self, block: QuantizedLayout) -> Unpacked:
         steps = block.size * self.activation_type.bytes // 4
-        weights = Vectors(steps, partial(self.operand, cache(block.codes)))
+        codes = cache(partial(block.codes_plus, self.offset))
+        weights = Vectors(steps, partial(self.operand, codes))
 
         def scale(index: int) -> Value:
             if index and self.offset:
@@ -155,7 +157,8 @@ class Integers(Arithmetic):
         for part in steps_of(self.layout.parts, 1, rolled):
             inputs = [self.inputs(token, part * steps, steps) for token in tokens]
             for first in range(0, steps, run):
-                sums = {(g, t): self.begin(tokens[t]) for g, t in cells}
+                index = part * math.ceil(steps / run) + first // run
+                sums = {(g, t): self.begin(tokens[t], index) for g, t in cells}
                 for step in range(first, min(first + run, steps)):
                     weights = [group.weights.at(part * steps + step) for group in groups]
                     for t, words in enumerate(inputs):

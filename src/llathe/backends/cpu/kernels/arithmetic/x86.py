@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from llathe.backends.cpu.kernels.activations import Activations, PairedActivations
+from llathe.backends.cpu.kernels.activations import Activations, PairedActivations, RunActivations
 from llathe.backends.cpu.kernels.arithmetic.base import WIDEST_TILE, broadcasts
 from llathe.backends.cpu.kernels.arithmetic.integers import Integers
 from llathe.backends.cpu.kernels.layouts import GROUPS
@@ -45,7 +45,7 @@ class Vpmaddubsw(Integers):
     def operand(self, codes: Callable[[int], Value], step: int) -> Value:
         return codes(4 * step).view(u8)
 
-    def begin(self, token: Pointer) -> Value:
+    def begin(self, token: Pointer, run: Index) -> Value:
         return constant(i16[2 * tier().lanes], 0)
 
     def add(self, run: Value, weights: Value, activations: Value) -> Value:
@@ -53,6 +53,36 @@ class Vpmaddubsw(Integers):
 
     def widen(self, run: Value, factor: Value | None) -> Value:
         return dot_pairs(run, constant(run.type, 1) if factor is None else factor)
+
+
+@dataclass(frozen=True)
+class WrappingVpmaddubsw(Vpmaddubsw):
+    """`vpmaddubsw` for small signed codes, which an offset makes unsigned.
+
+    A run starts from -offset * the sum of its activations. It may wrap on the way, but it ends as
+    the sum of the signed products, so it can be twice as long as the unsigned codes would allow.
+    """
+
+    @property
+    def offset(self) -> int:
+        return self.layout.largest
+
+    @property
+    def zero(self) -> int:
+        return 0
+
+    @property
+    def longest_run(self) -> int:
+        return (2**15 - 1) // (2 * self.layout.largest * 127)
+
+    @property
+    def activations(self) -> Activations:
+        size, parts = self.layout.size, self.layout.parts
+        run = min(size // parts, 4 * self.longest_run)
+        return RunActivations(size, i8, 127, parts, i16, -self.offset, run=run)
+
+    def begin(self, token: Pointer, run: Index) -> Value:
+        return self.activations.sums(token).view(u32)[run].load().broadcast(tier().lanes).view(i16)
 
 
 @dataclass(frozen=True)
@@ -91,13 +121,13 @@ class Vnni(Integers):
         return replace(plain, sum_type=i32) if self.zero and self.layout.parts == 1 else plain
 
     def operand(self, codes: Callable[[int], Value], step: int) -> Value:
-        return codes(4 * step).view(u8) + self.offset
+        return codes(4 * step).view(u8)
 
-    def begin(self, token: Pointer) -> Value:
+    def begin(self, token: Pointer, run: Index) -> Value:
         """Starting from -zero * the activations' sum is exact, and costs only a load."""
         if self.activations.sum_type == i32:
             return self.activations.sums(token).load().broadcast(tier().lanes)
-        return super().begin(token)
+        return super().begin(token, run)
 
     def add(self, run: Value, weights: Value, activations: Value) -> Value:
         return add_quads(run, weights, activations)
