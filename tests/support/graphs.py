@@ -59,8 +59,7 @@ def random_tensor(rng, type, rows, columns, *, fill=None):
     tensor = Tensor.from_bytes(type.name, type, (rows, columns), blocks)
     scales = rng.uniform(0.5, 1, (len(blocks), 2)) * rng.choice([-1, 1], (len(blocks), 2))
     for _ in range(2):
-        for index, offset in enumerate(SCALES[type.name]):
-            blocks[:, offset : offset + 2] = scales[:, [index]].astype(np.float16).view(np.uint8)
+        _set_scales(blocks, type, scales)
         scales /= (np.sqrt(np.mean(tensor.floats() ** 2)) or 1) * columns**0.5
     return tensor
 
@@ -75,6 +74,14 @@ def random_experts(rng, x, logits, router, types, hidden, activation="silu", bia
     stacks = [random_stack(rng, t, logits.width, *s) for t, s in zip(types, shapes, strict=True)]
     biases = [rng.standard_normal(stack.shape[:2], np.float32) for stack in stacks]
     return Experts(x, logits, router, *stacks, activation, *biases * biased)
+
+
+def _set_scales(blocks, type, scales):
+    if type == types.MXFP4:
+        blocks[:, 0] = 128 + np.round(np.log2(abs(scales[:, 0])))
+        return
+    for index, offset in enumerate(SCALES[type.name]):
+        blocks[:, offset : offset + 2] = scales[:, [index]].astype(np.float16).view(np.uint8)
 
 
 def table(values):
