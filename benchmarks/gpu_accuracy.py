@@ -18,15 +18,26 @@ from llathe.text import load_tokenizer
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from support.graphs import compile_graph, run_in_chunks
 
+CONTENDERS = {
+    "GPU": {"device": "gpu"},
+    "GPU, int8": {"device": "gpu", "compute": "int8"},
+    "CPU, int8": {"compute": "int8"},
+}
+
+
+def log_probabilities(graph, tokens, sizes, **settings):
+    with compile_graph(graph, **settings) as program:
+        logits = run_in_chunks(program, tokens, sizes).astype(float)
+    return logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+
 
 def divergences(checkpoint, tokens, sizes):
-    """For each token of steps of these sizes, the GPU's KL divergence from the CPU's f32."""
-    graph, logs = build(checkpoint).graph, []
-    for settings in ({"compute": "f32"}, {"device": "gpu"}):
-        with compile_graph(graph, **settings) as program:
-            logits = run_in_chunks(program, tokens, sizes).astype(float)
-        logs.append(logits - np.logaddexp.reduce(logits, 1, keepdims=True))
-    return (np.exp(logs[0]) * (logs[0] - logs[1])).sum(1)
+    """The mean KL divergence of each of CONTENDERS from the CPU's f32, in steps of these sizes."""
+    graph = build(checkpoint).graph
+    exact = log_probabilities(graph, tokens, sizes, compute="f32")
+    for settings in CONTENDERS.values():
+        logs = log_probabilities(graph, tokens, sizes, **settings)
+        yield (np.exp(exact) * (exact - logs)).sum(1).mean()
 
 
 def main():
@@ -36,12 +47,12 @@ def main():
     parser.add_argument("-p", "--n-prompt", type=int, default=128)
     parser.add_argument("-n", "--n-gen", type=int, default=8)
     given = parser.parse_args()
-    print("| file | mean KL | largest KL |\n|---|--:|--:|")
+    print(f"| file | {' | '.join(CONTENDERS)} |\n|---|{'--:|' * len(CONTENDERS)}")
     for source in given.models:
         checkpoint = open_checkpoint(source)
         tokens = load_tokenizer(checkpoint).encode(read_text_file(given.file))
         kl = divergences(checkpoint, tokens, [given.n_prompt] + [1] * given.n_gen)
-        print(f"| {Path(source).stem} | {kl.mean():.1e} | {kl.max():.1e} |", flush=True)
+        print(f"| {Path(source).stem} | {' | '.join(f'{x:.1e}' for x in kl)} |", flush=True)
 
 
 if __name__ == "__main__":
