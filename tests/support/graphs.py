@@ -25,6 +25,7 @@ TARGETS = BACKENDS if FORCED else list(dict.fromkeys([DEFAULT_TIER, *GPUS, "gene
 SCALES = {
     "Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "Q8_0": [0], "Q2_K": [80, 82],
     "Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "IQ4_NL": [0], "IQ4_XS": [0],
+    "IQ3_S": [0], "IQ3_XXS": [0], "IQ2_S": [0], "IQ2_XS": [0], "IQ2_XXS": [0], "IQ1_S": [0],
 }  # fmt: skip
 
 
@@ -52,9 +53,12 @@ def random_tensor(rng, type, rows, columns, *, fill=None):
 def _set_scales(blocks, type, scales):
     if type == types.MXFP4:
         blocks[:, 0] = 128 + np.round(np.log2(abs(scales[:, 0])))
-        return
-    for index, offset in enumerate(SCALES[type.name]):
-        blocks[:, offset : offset + 2] = scales[:, [index]].astype(np.float16).view(np.uint8)
+    elif type == types.IQ1_M:  # Its half float is the top nibbles of its last four shorts.
+        nibbles = scales[:, :1].astype(np.float16).view(np.uint16) >> [0, 4, 8, 12] & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+    else:
+        for index, offset in enumerate(SCALES[type.name]):
+            blocks[:, offset : offset + 2] = scales[:, [index]].astype(np.float16).view(np.uint8)
 
 
 def table(values):

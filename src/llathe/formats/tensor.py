@@ -52,10 +52,19 @@ Q5_K = TensorType("Q5_K", 13, 256, 176)
 Q6_K = TensorType("Q6_K", 14, 256, 210)
 IQ4_NL = TensorType("IQ4_NL", 20, 32, 18)
 IQ4_XS = TensorType("IQ4_XS", 23, 256, 136)
+IQ3_S = TensorType("IQ3_S", 21, 256, 110)
+IQ3_XXS = TensorType("IQ3_XXS", 18, 256, 98)
+IQ2_S = TensorType("IQ2_S", 22, 256, 82)
+IQ2_XS = TensorType("IQ2_XS", 17, 256, 74)
+IQ2_XXS = TensorType("IQ2_XXS", 16, 256, 66)
+IQ1_M = TensorType("IQ1_M", 29, 256, 56)
+IQ1_S = TensorType("IQ1_S", 19, 256, 50)
 MXFP4 = TensorType("MXFP4", 39, 32, 17)
 
+CODEBOOK_TYPES = (IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S)
 TYPES = (
     *(F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS),
+    *CODEBOOK_TYPES,
     MXFP4,
 )
 

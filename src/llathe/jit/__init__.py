@@ -3,7 +3,15 @@
 from llathe.jit.control import loop, repeat, spans, tiles, when
 from llathe.jit.functions import LOG2_E, exp2, from_bfloat, nearest, sigmoid, tanh, to_bfloat
 from llathe.jit.isa import TIERS, best_tier, find_tier, plain_tier, select_tier
-from llathe.jit.memory import Atomic, Pointer, Registers, Variable, call
+from llathe.jit.memory import (
+    Atomic,
+    Pointer,
+    Registers,
+    Variable,
+    call,
+    constant_array,
+    stack_array,
+)
 from llathe.jit.primitives import (
     add_bfloat_pairs,
     add_octets,
@@ -45,6 +53,7 @@ from llathe.jit.values import (
     minimum,
     select,
     square_root,
+    vector_of,
 )
 from llathe.jit.variants import CACHE_LINE, SCRATCH_BYTES, Kernel, Variant, Work, address_of, kernel
 
@@ -80,6 +89,7 @@ __all__ = [
     "clamp",
     "clock",
     "constant",
+    "constant_array",
     "dot_byte_pairs",
     "dot_pairs",
     "even_and_odd",
@@ -110,6 +120,7 @@ __all__ = [
     "sigmoid",
     "spans",
     "square_root",
+    "stack_array",
     "store_tile",
     "tanh",
     "tier",
@@ -120,6 +131,7 @@ __all__ = [
     "u8",
     "u16",
     "u32",
+    "vector_of",
     "when",
     "widening_product",
     "zero_tile",

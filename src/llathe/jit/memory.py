@@ -1,7 +1,8 @@
 """Memory in the kernel language: pointers into arrays, mutable variables and atomics."""
 
+import hashlib
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from llathe.jit.trace import current, define, emit
 from llathe.jit.types import Type, boolean, i32, i64, u8
@@ -59,6 +60,23 @@ class Pointer:
     def prefetch(self) -> None:
         """Ask for this cache line. Any address is allowed, since a prefetch cannot fault."""
         effect("llvm.prefetch.p0", f"ptr {self.name}", "i32 0", "i32 3", "i32 1")
+
+
+def stack_array(type: Type, *shape: int) -> Pointer:
+    """An uninitialized array of `shape`, of a few KiB at most. `Work.scratch` has more room."""
+    trace = current()
+    name = trace.fresh("%array")
+    trace.slots.append(f"{name} = alloca [{math.prod(shape)} x {type.ir}], align 64")
+    return Pointer(name, type, shape[1:])
+
+
+def constant_array(type: Type, numbers: Sequence[float]) -> Pointer:
+    """A read-only array in the kernel's own object code. Equal arrays are stored once."""
+    elements = ", ".join(f"{type.ir} {type.literal(number)}" for number in numbers)
+    array = f"[{len(numbers)} x {type.ir}] [{elements}]"
+    name = f"@array.{hashlib.sha256(array.encode()).hexdigest()[:16]}"
+    current().declarations[f"{name} = private constant {array}, align 64"] = None
+    return Pointer(name, type)
 
 
 class Atomic:

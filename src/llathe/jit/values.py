@@ -156,6 +156,16 @@ def constant(type: Type, numbers: float | Sequence[float]) -> Value:
     return Value(type, literal if type.lanes == 1 else f"splat ({type.element.ir} {literal})")
 
 
+def vector_of(scalars: Iterable[Value]) -> Value:
+    """A vector with these lanes, of which there are at least two."""
+    lanes = list(scalars)
+    vector = Value(lanes[0].type[len(lanes)], "poison")
+    for index, lane in enumerate(lanes):
+        name = define(f"insertelement {vector.typed}, {lane.typed}, i32 {index}")
+        vector = Value(vector.type, name)
+    return vector
+
+
 def as_value(operand: Operand, type: Type) -> Value:
     if not isinstance(operand, Value):
         return constant(type, operand)

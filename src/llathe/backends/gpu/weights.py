@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from llathe.backends.gpu.device import Device
 from llathe.backends.gpu.shader import PANEL, ceil_div
 from llathe.errors import ModelError
-from llathe.formats.tensor import MXFP4, Q3_K, Q6_K, Bytes, Tensor, TensorType
+from llathe.formats.tensor import CODEBOOK_TYPES, MXFP4, Q3_K, Q6_K, Bytes, Tensor, TensorType
 
 CHUNK_BYTES = 2**22
 """What is read and packed at once."""
@@ -19,7 +19,7 @@ STAGED_BYTES = 2**26
 """What may wait in the driver's memory on its way to the device."""
 MOST_PANELS = 2**15
 """In one dispatch, whose grid has 16 bits to count them."""
-CPU_ONLY = (MXFP4,)
+CPU_ONLY = (*CODEBOOK_TYPES, MXFP4)
 """The types that no shader reads."""
 
 

@@ -1,5 +1,6 @@
 """The layouts of GGUF's weight types."""
 
+from llathe.backends.cpu.kernels.codebook_types import IQ1M, IQ1S, IQ2S, IQ2XS, IQ2XXS, IQ3S, IQ3XXS
 from llathe.backends.cpu.kernels.layouts import (
     FloatLayout,
     Layout,
@@ -219,5 +220,12 @@ LAYOUTS: dict[str, type[Layout]] = {
     "Q6_K": Q6K,
     "IQ4_NL": IQ4NL,
     "IQ4_XS": IQ4XS,
+    "IQ3_S": IQ3S,
+    "IQ3_XXS": IQ3XXS,
+    "IQ2_S": IQ2S,
+    "IQ2_XS": IQ2XS,
+    "IQ2_XXS": IQ2XXS,
+    "IQ1_M": IQ1M,
+    "IQ1_S": IQ1S,
     "MXFP4": MXFP4,
 }
