@@ -1,6 +1,7 @@
 """Folders must tokenize as in transformers, and GGUF files as in llama.cpp."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -143,17 +144,8 @@ APPROXIMATED = {
 }
 # Names that conda-forge's build of llama.cpp is too old to have.
 RECENT = {
-    *[
-        "minicpm5",
-        "k2-horizon",
-        "ufakzeka",
-        "laguna",
-        "tekken-num3",
-        "flint",
-        "spark2_5",
-        "mellum2",
-    ],
-    *["domyn-edge", "talkie", "hy_v4", "glm5", "inkling2", "granite-embed-multi-97m"],
+    *["minicpm5", "k2-horizon", "ufakzeka", "laguna", "tekken-num3", "flint", "spark2_5"],
+    *["mellum2", "domyn-edge", "talkie", "hy_v4", "glm5", "inkling2", "granite-embed-multi-97m"],
 }
 
 
@@ -169,8 +161,21 @@ def unsplit_metadata(tmp_path_factory, unsplit):
     return metadata
 
 
-# Older builds take pixtral for llama-bpe.
-@pytest.mark.parametrize("name", [name for name in PRE_TOKENIZERS if name != "pixtral"])
+# One name for each set of patterns, and the aliases of the best-known families.
+USUAL = {
+    *{known.patterns: name for name, known in reversed(PRE_TOKENIZERS.items())}.values(),
+    *["phi-2", "llama3", "dbrx", "deepseek-r1-qwen", "smollm", "refact", "lfm2", "glm4"],
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in USUAL else pytest.mark.exhaustive)
+        for name in PRE_TOKENIZERS
+        if name != "pixtral"  # Older builds take it for llama-bpe.
+    ],
+)
 def test_splitters_against_llama_cpp(tmp_path, unsplit_metadata, name):
     metadata = unsplit_metadata | {"tokenizer.ggml.pre": name}
     path = write_vocabulary(tmp_path / "vocabulary.gguf", metadata)
@@ -185,6 +190,37 @@ def test_splitters_against_llama_cpp(tmp_path, unsplit_metadata, name):
         if name not in RECENT or b"unknown pre-tokenizer" not in error.stderr:
             raise
         pytest.skip(f"this build of llama.cpp lacks {name}")
+
+
+@pytest.mark.parametrize(
+    ("declared", "others"),
+    [
+        (["<|return|>"], ["<|call|>", "<|end|>", "<|start|>", "<|channel|>"]),
+        (["<|endoftext|>"], ["<|end|>", "<|user|>", "<|tool_call|>", "<|tool_response|>"]),
+        (["<|endoftext|>", "<|user|>", "<|observation|>"], ["<|assistant|>"]),
+        (["<eos>"], ["<turn|>", "<|tool_response>", "<|turn>", "<tool_call|>"]),
+        (["<SPECIAL_12>"], ["</s>", "<SPECIAL_11>"]),
+    ],
+    ids=["gpt-oss", "phi-4-mini", "glm", "gemma-4", "nemotron-h"],
+)
+def test_end_tokens_against_llama_cpp(tmp_path, unsplit, declared, others):
+    spellings = dict.fromkeys([*declared, *others, "<|endoftext|>"])
+    added = [{"id": i, "content": text, "special": True} for i, text in enumerate(spellings, 3000)]
+    steps = {"added_tokens": added, "pre_tokenizer": byte_level(use_regex=True)}
+    write_folder(tmp_path, unsplit | steps)
+    config = {"eos_token_id": [token["id"] for token in added[: len(declared)]]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    metadata = vocabulary_metadata(tmp_path, 3072)
+    path = write_vocabulary(tmp_path / "copy.gguf", metadata)
+    log = subprocess.run(
+        [llama_cpp_program("llama-tokenize"), "-m", path, "-p", "a"],
+        env=os.environ | {"LLAMA_ARG_LOG_VERBOSITY": "5"},
+        capture_output=True,
+        check=True,
+        timeout=120,
+    ).stderr
+    expected = set(map(int, regex.findall(rb"EOG token += (\d+)", log)))
+    assert from_folder(tmp_path).end_tokens == from_metadata(metadata).end_tokens == expected
 
 
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"

@@ -134,9 +134,21 @@ def test_real_templates_render_as_in_transformers(name):
 
     template = Path(llama_cpp_source(), "models", "templates", f"{name}.jinja").read_text("utf-8")
     roles = ["system", "user", "assistant", "user"]
-    messages = [{"role": role, "content": f"Turn {i}."} for i, role in enumerate(roles)]
-    tokens = {"bos_token": "<s>", "eos_token": "</s>"}
-    [expected], _ = render_jinja_template(
-        [messages], chat_template=template, add_generation_prompt=True, **tokens
-    )
-    assert render(template, messages, **tokens) == expected
+    turns = [{"role": role, "content": f"Turn {i}."} for i, role in enumerate(roles)]
+    parameters = {"type": "object", "properties": {"city": {"type": "string", "description": "é"}}}
+    function = {"name": "weather", "description": "Rain <or> sun.", "parameters": parameters}
+    call = {"name": "weather", "arguments": {"city": "Zürich"}}
+    calls = [{"id": "123456789", "type": "function", "function": call}]
+    answered = [
+        *turns,
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "123456789", "name": "weather", "content": "Rain."},
+    ]
+    # DeepSeek's template writes calls, but has no place for the tools' definitions.
+    offered = None if "DeepSeek" in name else [{"type": "function", "function": function}]
+    for messages, tools in (turns, None), (answered, offered):
+        variables = {"bos_token": "<s>", "eos_token": "</s>", "tools": tools}
+        [expected], _ = render_jinja_template(
+            [messages], chat_template=template, add_generation_prompt=True, **variables
+        )
+        assert render(template, messages, **variables) == expected
