@@ -50,6 +50,7 @@ def read_metadata(
     add_bos = _scalar(metadata, "ggml.add_bos_token", bool)
     name = _scalar(metadata, "ggml.pre", str) if model == "gpt2" and not pre_tokenizer else model
     scores: Sequence[float]
+    usual: dict[str, int]
     if name in _CHARACTER_BPE:
         pre_tokenizer, merges, scores = None, _strings(metadata, "ggml.merges"), []
         kinds = type_bytes(tokens, kinds)
