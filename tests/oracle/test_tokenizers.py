@@ -74,7 +74,7 @@ def write_vocabulary(path, metadata):
     return path
 
 
-def assert_like_llama_cpp(path, text):
+def llama_cpp_ids(path, text):
     """As raw prompts: with control tokens, and BOS if the model wants it."""
     source = path.with_suffix(".txt")
     source.write_bytes(text.encode())
@@ -87,9 +87,12 @@ def assert_like_llama_cpp(path, text):
         "--ids",
         "--no-escape",
     ]
-    output = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout
+    return json.loads(subprocess.run(command, capture_output=True, check=True, timeout=120).stdout)
+
+
+def assert_like_llama_cpp(path, text):
     ids = load_tokenizer(open_checkpoint(path)).encode_prompt(text)
-    np.testing.assert_array_equal(ids, json.loads(output))
+    np.testing.assert_array_equal(ids, llama_cpp_ids(path, text))
     return ids
 
 
@@ -165,6 +168,7 @@ def unsplit_metadata(tmp_path_factory, unsplit):
 USUAL = {
     *{known.patterns: name for name, known in reversed(PRE_TOKENIZERS.items())}.values(),
     *["phi-2", "llama3", "dbrx", "deepseek-r1-qwen", "smollm", "refact", "lfm2", "glm4"],
+    "pixtral",
 }
 
 
@@ -173,7 +177,6 @@ USUAL = {
     [
         pytest.param(name, marks=() if name in USUAL else pytest.mark.exhaustive)
         for name in PRE_TOKENIZERS
-        if name != "pixtral"  # Older builds take it for llama-bpe.
     ],
 )
 def test_splitters_against_llama_cpp(tmp_path, unsplit_metadata, name):
@@ -184,6 +187,11 @@ def test_splitters_against_llama_cpp(tmp_path, unsplit_metadata, name):
         text = regex.sub(left_out, "", text, flags=regex.VERSION1)
     # llama.cpp does not take whole words for Kimi, nor do its older builds for GLM.
     word = "" if name in ("kimi-k2", "glm4") else "zqzq"
+    if name == "pixtral":
+        llama3 = metadata | {"tokenizer.ggml.pre": "llama-bpe"}
+        other = write_vocabulary(tmp_path / "other.gguf", llama3)
+        if llama_cpp_ids(path, text) == llama_cpp_ids(other, text):
+            pytest.skip("this build of llama.cpp takes pixtral for llama-bpe")
     try:
         assert_like_llama_cpp(path, f"{text} <|endoftext|>{word}<think>\n")
     except subprocess.CalledProcessError as error:
