@@ -119,7 +119,7 @@ def test_learned_positions_bound_the_context(tiny):
         ("llama.attention.layer_norm_rms_epsilon", -1.0, "epsilon must be a number"),
         ("llama.attention.sliding_window_pattern", [True], "a list of 2 bool"),
         ("llama.attention.causal", False, "is an encoder"),
-        ("llama.expert_count", 8, "mixture of experts"),
+        ("llama.expert_count", 8, "lacks llama.expert_used_count"),
         ("llama.rope.dimension_count", 18, "from 2 to 16"),
         ("llama.rope.dimension_count", 7, "must be even"),
         ("llama.rope.freq_base", float("inf"), "freq_base must be a number"),

@@ -7,6 +7,8 @@ from typing import Any
 
 from llathe.formats.tensor import Tensor
 
+PREDICTION_HEAD_NOTE = "the multi-token prediction head is skipped"
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -17,10 +19,12 @@ class Checkpoint:
     scalars, and arrays of numbers are NumPy arrays. Keys that describe a file's layout (`split.*`,
     `general.alignment`) are left out, and a folder has no `tokenizer.*` keys.
 
-    `tensors` follow GGUF's conventions too. A folder's vectors are F32, and its matrices keep
-    their stored type.
+    `tensors` follow GGUF's conventions too. A folder's vectors, biases and routers are F32, and
+    its other matrices keep their stored type, except that FP8 becomes BF16. `notes` tell the user
+    what was left out.
     """
 
     path: Path
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+    notes: tuple[str, ...] = ()

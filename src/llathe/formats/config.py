@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from llathe.errors import ModelError
+from llathe.formats.checkpoint import PREDICTION_HEAD_NOTE
 from llathe.formats.fields import Fields
+from llathe.formats.folder_quantization import Quantization
 from llathe.formats.model_type import Keys, ModelType, ModelTypes
 from llathe.formats.rope_config import translate_rope
 from llathe.formats.tensor import Floats
@@ -26,10 +28,16 @@ class Translation:
     keys: Keys
     vectors: dict[str, Floats]
     tied: bool
+    quantization: Quantization | None
+    prediction_layers: range
+    """The layers after the model's own, which hold a multi-token prediction head."""
+    notes: tuple[str, ...]
 
 
 def translate_config(path: Path, model_types: ModelTypes) -> Translation:
-    architecture, model_type, config = _read(path, model_types)
+    whole = Fields.read(path)
+    quantization = Quantization.of(whole, path.parent)
+    architecture, model_type, config = _text_model(whole, model_types)
     width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     layers = config.integer("num_hidden_layers", most=MOST_LAYERS)
     head_size = config.integer("head_dim", width // heads, most=MOST_HEAD_SIZE)
@@ -48,13 +56,20 @@ def translate_config(path: Path, model_types: ModelTypes) -> Translation:
         keys["attention.layer_norm_epsilon"] = config.number("layer_norm_eps")
     else:
         keys["attention.layer_norm_rms_epsilon"] = config.number("rms_norm_eps")
-    keys |= model_type.extra_keys(config)
     vectors: dict[str, Floats] = {}
     if model_type.rope:
         rope_keys, vectors = translate_rope(config, head_size)
         keys |= rope_keys
-    tied = config.flag("tie_word_embeddings", False)
-    return Translation(architecture, model_type, keys, vectors, tied)
+    keys |= model_type.extra_keys(config)
+    tied = config.flag("tie_word_embeddings", False) or whole.flag("tie_word_embeddings", False)
+    predicting = config.integer("num_nextn_predict_layers", 0, least=0, most=MOST_LAYERS)
+    notes = [PREDICTION_HEAD_NOTE] if predicting else []
+    if "vision_config" in whole:
+        notes.append("the vision tower is skipped: only the text model is loaded")
+    head = range(layers, layers + predicting)
+    return Translation(
+        architecture, model_type, keys, vectors, tied, quantization, head, tuple(notes)
+    )
 
 
 def sliding_window_keys(config: Fields) -> Keys:
@@ -72,14 +87,8 @@ def sliding_window_keys(config: Fields) -> Keys:
     return keys
 
 
-def _read(path: Path, model_types: ModelTypes) -> tuple[str, ModelType, Fields]:
+def _text_model(config: Fields, model_types: ModelTypes) -> tuple[str, ModelType, Fields]:
     """The architecture, the model type, and its settings under Llama's names, with defaults."""
-    config = Fields.read(path)
-    if "quantization_config" in config:
-        raise ModelError(
-            f"{path.parent} is quantized for another engine (its config has quantization_config): "
-            "use the model's float weights or a GGUF file"
-        )
     name = config.text("model_type")
     known = {
         each.name: (architecture, each)
@@ -88,7 +97,8 @@ def _read(path: Path, model_types: ModelTypes) -> tuple[str, ModelType, Fields]:
     }
     if name not in known:
         raise ModelError(
-            f"{path}: model type {name!r} is not supported; these are: {', '.join(sorted(known))}"
+            f"{config.where}: model type {name!r} is not supported; "
+            f"these are: {', '.join(sorted(known))}"
         )
     architecture, model_type = known[name]
     if model_type.section:

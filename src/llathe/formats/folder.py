@@ -9,8 +9,9 @@ import numpy as np
 
 from llathe.errors import ModelError
 from llathe.formats.checkpoint import Checkpoint
-from llathe.formats.config import translate_config
-from llathe.formats.model_type import ModelTypes
+from llathe.formats.config import Translation, translate_config
+from llathe.formats.folder_experts import split_gate_and_up, stack_experts
+from llathe.formats.model_type import ModelTypes, Tensors
 from llathe.formats.safetensors import read_weights
 from llathe.formats.tensor import Tensor
 from llathe.formats.transforms import as_float32
@@ -19,7 +20,8 @@ ROPE_BUFFER = r"\.inv_freq$"
 """Older versions of transformers saved the RoPE frequencies beside the weights."""
 
 TENSOR_NAME = re.compile(
-    r"(?:language_model\.|model\.|transformer\.)*(?:(?:layers|h)\.(\d+)\.)?(.+)\.(weight|bias)"
+    r"(?:language_model\.|model\.|transformer\.)*(?:(?:layers|h)\.(\d+)\.)?"
+    r"(.+?)(?:[._](weight|bias))?"
 )
 USUAL_NAMES = {
     "embed_tokens": "token_embd",
@@ -36,6 +38,11 @@ USUAL_NAMES = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_proj": "ffn_gate_exps",
+    "mlp.experts.up_proj": "ffn_up_exps",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+    "mlp.experts.down_proj": "ffn_down_exps",
 }
 """The module names that most transformers models share, each with its GGUF name."""
 
@@ -48,16 +55,17 @@ def open_folder(folder: Path, model_types: ModelTypes) -> Checkpoint:
         raise ModelError(f"{folder} has no config.json{hint}")
     config = translate_config(folder / "config.json", model_types)
     model_type = config.model_type
-    skipped = re.compile("|".join([ROPE_BUFFER, *model_type.skipped_tensors]))
     names = {**USUAL_NAMES, **model_type.tensor_names}
     tensors = {name: Tensor.from_floats(name, values) for name, values in config.vectors.items()}
-    for stored in read_weights(folder, skipped).values():
+    for stored in _stored_tensors(folder, config).values():
         name = _gguf_name(stored.name, names)
         if name in tensors:
             raise ModelError(f"{folder} holds two tensors for {name}; one is {stored.name}")
         tensor = replace(stored, name=name)
-        tensors[name] = as_float32(tensor) if len(tensor.shape) == 1 else tensor
-    tensors |= model_type.convert(tensors, config.keys)
+        exact = len(tensor.shape) == 1 or name.endswith(".bias") or ".ffn_gate_inp" in name
+        tensors[name] = as_float32(tensor) if exact else tensor
+    converted = {**tensors, **model_type.convert(tensors, config.keys)}
+    tensors = split_gate_and_up({n: replace(t, name=n) for n, t in converted.items() if t})
 
     embedding, output = tensors.get("token_embd.weight"), tensors.get("output.weight")
     if not output and not config.tied:
@@ -67,7 +75,18 @@ def open_folder(folder: Path, model_types: ModelTypes) -> Checkpoint:
 
     metadata = {"general.architecture": config.architecture, "general.name": _model_name(folder)}
     metadata |= {f"{config.architecture}.{key}": value for key, value in config.keys.items()}
-    return Checkpoint(folder, metadata, tensors)
+    return Checkpoint(folder, metadata, tensors, config.notes)
+
+
+def _stored_tensors(folder: Path, config: Translation) -> Tensors:
+    """The text model's tensors under transformers' names, with scales joined and experts stacked."""
+    head = (rf"layers\.{layer}\." for layer in config.prediction_layers)
+    skipped = re.compile("|".join([ROPE_BUFFER, *config.model_type.skipped_tensors, *head]))
+    if quantization := config.quantization:
+        stored = quantization.join_scales(read_weights(folder, skipped, quantization.codes), folder)
+    else:
+        stored = read_weights(folder, skipped)
+    return stack_experts(folder, stored, config.keys.get("expert_count", 0))
 
 
 def _model_name(folder: Path) -> str:
@@ -81,7 +100,7 @@ def _gguf_name(name: str, names: Mapping[str, str]) -> str:
     match = TENSOR_NAME.fullmatch(name)
     if not match or match[2] not in names:
         return name
-    layer, module, suffix = match.groups()
+    layer, module, suffix = match[1], match[2], match[3] or "weight"
     return f"blk.{layer}.{names[module]}.{suffix}" if layer else f"{names[module]}.{suffix}"
 
 

@@ -11,6 +11,8 @@ Keys = dict[str, Any]
 """GGUF hyperparameters without the architecture's prefix, such as `block_count`."""
 Tensors = dict[str, Tensor]
 """Tensors by their GGUF names."""
+Changes = dict[str, Tensor | None]
+"""New or replaced tensors by name. None removes one."""
 
 # transformers' names for each activation that graphs have.
 SILU = ("silu", "swish")
@@ -39,13 +41,15 @@ class ModelType:
     rope: bool = True
     """Whether positions are rotary."""
     extra_keys: Callable[[Fields], Keys] = field(default=lambda config: {})
-    """Reads the hyperparameters that not every family has."""
+    """Reads the hyperparameters that not every family has. They override the usual ones."""
     tensor_names: Mapping[str, str] = field(default_factory=dict)
     """Modules that are named differently, without the layer's prefix, each with its GGUF name."""
     skipped_tensors: tuple[str, ...] = ()
     """Regular expressions that find stored tensors which are not the text model's weights."""
-    convert: Callable[[Tensors, Keys], Tensors] = field(default=lambda tensors, keys: {})
-    """Returns replacements for the tensors whose values or layout differ in GGUF."""
+    convert: Callable[[Tensors, Keys], Mapping[str, Tensor | None]] = field(
+        default=lambda tensors, keys: {}
+    )
+    """Returns `Changes` to the tensors whose values or layout differ in GGUF."""
 
 
 ModelTypes = Mapping[str, Sequence[ModelType]]

@@ -1,6 +1,7 @@
 """Translates the RoPE settings of a config.json, in transformers 4's layout or 5's."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,25 @@ def translate_rope(config: Fields, head_size: int) -> tuple[dict[str, Any], dict
     return {f"rope.{key}": value for key, value in keys.items()}, vectors
 
 
+def rope_parameters(config: Fields) -> Fields:
+    """The RoPE parameters of the full-attention layers, from either layout."""
+    return _parameters(config)[0]
+
+
+def yarn_growth(factor: float, mscale: float) -> float:
+    """YaRN's magnitude for a context that is stretched by `factor`."""
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
+
+
+def yarn_attention_factor(config: Fields, mscale_all_dim: float) -> dict[str, Any]:
+    """`attn_factor` for a family whose graph divides YaRN's magnitude by `mscale_all_dim`'s."""
+    keys, _ = translate_rope(config, config.integer("head_dim"))
+    if keys.get("rope.scaling.type") != "yarn":
+        return {}
+    growth = yarn_growth(keys["rope.scaling.factor"], mscale_all_dim)
+    return {"rope.scaling.attn_factor": keys["rope.scaling.attn_factor"] * growth}
+
+
 def _parameters(config: Fields) -> tuple[Fields, Fields]:
     """The RoPE parameters of the full-attention layers, and of the sliding-window ones."""
     older, newer = config.section("rope_scaling"), config.section("rope_parameters")
@@ -63,9 +83,7 @@ def _parameters(config: Fields) -> tuple[Fields, Fields]:
 
 
 def _yarn(rope: Fields, factor: float) -> dict[str, Any]:
-    def growth(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
+    growth = partial(yarn_growth, factor)
     mscale, mscale_all = (rope.number(key, 0, least=0) for key in ("mscale", "mscale_all_dim"))
     usual = growth(mscale) / growth(mscale_all) if mscale and mscale_all else growth(1)
     return {

@@ -9,16 +9,22 @@ from pathlib import Path
 from llathe.errors import ModelError
 from llathe.formats.fields import MOST_JSON_BYTES, Fields
 from llathe.formats.file import ModelFile
-from llathe.formats.tensor import BF16, F16, F32, Tensor
+from llathe.formats.tensor import BF16, F16, F32, Tensor, TensorType
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-FLOAT_TYPES = {type.name: type for type in (F32, F16, BF16)}
+FLOAT_TYPES = (F32, F16, BF16)
 
 
-def read_weights(folder: Path, skip: re.Pattern[str]) -> dict[str, Tensor]:
-    """The folder's tensors under their stored names, except those that `skip` matches."""
+def read_weights(
+    folder: Path, skip: re.Pattern[str], *other_types: TensorType
+) -> dict[str, Tensor]:
+    """The folder's tensors under their stored names, except those that `skip` matches.
+
+    Each must be of a float type, or of one of `other_types`.
+    """
+    types = {type.name: type for type in (*FLOAT_TYPES, *other_types)}
     if (folder / WHOLE).exists():
-        return _read_file(folder / WHOLE, skip)
+        return _read_file(folder / WHOLE, skip, types)
     if not (folder / INDEX).exists():
         if any(folder.glob("pytorch_model*.bin")):
             raise ModelError(f"{folder} holds PyTorch pickles: save the model as safetensors")
@@ -31,14 +37,16 @@ def read_weights(folder: Path, skip: re.Pattern[str]) -> dict[str, Tensor]:
         if not shard.isprintable() or Path(shard).name != shard:
             index.refuse(name, "the name of a file in the same folder")
         if shard not in shards:
-            shards[shard] = _read_file(folder / shard, skip)
+            shards[shard] = _read_file(folder / shard, skip, types)
         if name not in shards[shard]:
             raise ModelError(f"{folder / shard} lacks tensor {name}, which {INDEX} places there")
         tensors[name] = shards[shard][name]
     return tensors
 
 
-def _read_file(path: Path, skip: re.Pattern[str]) -> dict[str, Tensor]:
+def _read_file(
+    path: Path, skip: re.Pattern[str], types: dict[str, TensorType]
+) -> dict[str, Tensor]:
     file = ModelFile(path)
     file.refuse_wrong_format()
     length = int.from_bytes(file.head(8), "little")
@@ -51,7 +59,7 @@ def _read_file(path: Path, skip: re.Pattern[str]) -> dict[str, Tensor]:
         if name == "__metadata__" or skip.search(name):
             continue
         entry = header.section(name)
-        type = FLOAT_TYPES[entry.choice("dtype", tuple(FLOAT_TYPES))]
+        type = types[entry.choice("dtype", tuple(types))]
         shape = entry.array("shape", (int,)) or [1]
         if len(shape) > 8 or max(shape) >= 2**63:
             entry.refuse("shape", "the shape of a tensor")

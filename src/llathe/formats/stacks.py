@@ -45,6 +45,21 @@ def halves(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return cut(tensor, 0, rows // 2), cut(tensor, rows // 2, rows)
 
 
+def alternate_rows(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The even and the odd rows of each matrix of a stack."""
+    if len(tensor.shape) != 3 or tensor.shape[1] % 2:
+        raise ModelError(f"tensor {tensor.name} of shape {list(tensor.shape)} has no pairs of rows")
+    count, rows, columns = tensor.shape
+
+    def every_other(first: int) -> Tensor:
+        def source(start: int, stop: int) -> Bytes:
+            return tensor.read(2 * start, 2 * stop)[first::2]
+
+        return Tensor(tensor.name, tensor.type, (count, rows // 2, columns), source)
+
+    return every_other(0), every_other(1)
+
+
 def reshaped(tensor: Tensor, *sizes: int) -> Tensor:
     """The same rows as [*sizes, columns]."""
     return replace(tensor, shape=(*sizes, tensor.columns))

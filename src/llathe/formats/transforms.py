@@ -8,7 +8,8 @@ from functools import lru_cache
 import numpy as np
 
 from llathe.errors import ModelError
-from llathe.formats.tensor import F32, Bytes, Tensor
+from llathe.formats.stacks import stack
+from llathe.formats.tensor import F16, F32, Bytes, Tensor
 
 
 def as_float32(tensor: Tensor, *, plus: int = 0) -> Tensor:
@@ -19,6 +20,27 @@ def as_float32(tensor: Tensor, *, plus: int = 0) -> Tensor:
         return (values + np.float32(plus) if plus else values).view(np.uint8)
 
     return replace(tensor, type=F32, source=source)
+
+
+def as_float16(tensor: Tensor) -> Tensor:
+    def source(start: int, stop: int) -> Bytes:
+        return tensor.floats(start, stop).astype(np.float16).view(np.uint8)
+
+    return replace(tensor, type=F16, source=source)
+
+
+def alternate_columns(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The even and the odd columns, in F32."""
+    if tensor.columns % 2:
+        raise ModelError(f"tensor {tensor.name} has an odd number of columns, {tensor.columns}")
+
+    def every_other(first: int) -> Tensor:
+        def source(start: int, stop: int) -> Bytes:
+            return tensor.floats(start, stop)[:, first::2].copy().view(np.uint8)
+
+        return Tensor(tensor.name, F32, (*tensor.shape[:-1], tensor.columns // 2), source)
+
+    return every_other(0), every_other(1)
 
 
 def interleave_halves(tensor: Tensor, head_size: int) -> Tensor:
@@ -56,6 +78,12 @@ class Transposer:
         self._reading = threading.Lock()
 
     def transposed(self, tensor: Tensor) -> Tensor:
+        """A float matrix transposed, or each matrix of a stack."""
+        if len(tensor.shape) == 3:
+            rows = tensor.shape[1]
+            matrices = (tensor.slice_rows(n, n + rows) for n in range(0, tensor.rows, rows))
+            return stack(tensor.name, [self.transposed(matrix) for matrix in matrices])
+
         def source(start: int, stop: int) -> Bytes:
             with self._reading:
                 elements = self._whole(tensor).view(f"u{tensor.type.block_bytes}")

@@ -11,7 +11,7 @@ from llathe.formats.fields import Fields
 from llathe.formats.source import open_source
 from llathe.graph import Graph
 from llathe.models.family import FAMILIES, MODEL_TYPES
-from llathe.models.layers import Transformer
+from llathe.models.transformer import Transformer
 
 __all__ = ["FAMILIES", "Architecture", "build", "open_checkpoint"]
 
@@ -28,6 +28,8 @@ class Architecture:
     context: int
     family: str
     notes: tuple[str, ...]
+    tensors: frozenset[str] = frozenset()
+    """The names of the checkpoint's tensors that the graph uses."""
 
 
 def open_checkpoint(source: str | os.PathLike[str], *, progress: bool = False) -> Checkpoint:
@@ -49,4 +51,4 @@ def build(checkpoint: Checkpoint, context: int | None = None) -> Architecture:
     graph = Graph.of(FAMILIES[family](model))
     if unused := model.unused():
         model.notes.append(f"unused tensors: {', '.join(unused)}")
-    return Architecture(graph, model.context, family, tuple(model.notes))
+    return Architecture(graph, model.context, family, tuple(model.notes), frozenset(model.used))

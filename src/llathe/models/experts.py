@@ -8,11 +8,12 @@ from llathe.errors import ModelError
 from llathe.formats.stacks import halves, reshaped, stack
 from llathe.formats.tensor import Bytes, Floats, Tensor
 from llathe.graph import Experts, Gate, Linear, Node, Router
-from llathe.models.layers import Block, Transformer
+from llathe.models.block import Block
+from llathe.models.transformer import Transformer
 
 
 def softmax_router(model: Transformer, *, renormalize: bool = True) -> Router:
-    """Takes the top of a softmax. `renormalize` is the family's default, and the file may differ."""
+    """Takes the top of a softmax. `renormalize` applies where the file does not say."""
     used = model.settings.integer("expert_used_count", most=expert_count(model))
     return Router(used, "softmax", model.settings.flag("expert_weights_norm", renormalize))
 
@@ -44,10 +45,13 @@ def routed_experts(block: Block, x: Node, activation: Gate, router: Router) -> N
     return Experts(x, logits, router, gate, up, down, activation, *biases)
 
 
+def has_dense_mlp(block: Block) -> bool:
+    """Whether the layer has one MLP in place of experts, as the first layers of some models do."""
+    return not block.model.has_experts or _has_mlp(block, "")
+
+
 def has_shared_expert(block: Block) -> bool:
-    """Any one of its tensors counts, so that the lack of another is an error."""
-    parts = ("gate", "up", "down")
-    return any(block.model.has(block.named(f"ffn_{part}_shexp.weight")) for part in parts)
+    return _has_mlp(block, "_shexp")
 
 
 def shared_expert(block: Block, x: Node) -> Node:
@@ -69,10 +73,15 @@ def gated_shared_expert(block: Block, x: Node) -> Node:
     return Experts(x, logit, Router(1, "sigmoid", renormalize=False), gate, up, down, "silu")
 
 
+def _has_mlp(block: Block, suffix: str) -> bool:
+    """Any one of its tensors counts, so that the lack of another is an error."""
+    return any(block.has(f"ffn_{part}{suffix}.weight") for part in ("gate", "up", "down"))
+
+
 def _matrices(block: Block, name: str, *shape: int | None) -> Tensor:
     """One projection of every expert: [experts, *shape]. Old files have a tensor for each."""
     model, count, name = block.model, expert_count(block.model), block.named(name)
-    if not model.has(block.named("ffn_gate.0.weight")):
+    if not any(block.has(f"ffn_{part}.0.weight") for part in ("gate", "up")):
         return model.tensor(f"{name}_exps.weight", count, *shape)
     matrices = [model.tensor(f"{name}.{expert}.weight", *shape) for expert in range(count)]
     return stack(f"{name}_exps.weight", matrices)
@@ -96,13 +105,10 @@ def _finite(model: Transformer, tensor: Tensor) -> Tensor:
 
     def source(start: int, stop: int) -> Bytes:
         rows = tensor.read(start, stop)
-        shape = (len(rows), tensor.columns)
-        if (
-            len(rows)
-            and not np.isfinite(
-                Tensor.from_bytes(tensor.name, tensor.type, shape, rows).floats()
-            ).all()
-        ):
+        if start == stop:
+            return rows
+        flat = Tensor.from_bytes(tensor.name, tensor.type, (len(rows), tensor.columns), rows)
+        if not np.isfinite(flat.floats()).all():
             raise ModelError(
                 f"{path} is damaged: the router's tensor {tensor.name} holds NaN or infinity"
             )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from llathe.formats.model_type import ModelType
 from llathe.graph import Node
-from llathe.models.layers import Transformer
+from llathe.models.transformer import Transformer
 
 Forward = Callable[[Transformer], Node]
 """Builds a family's forward pass, and returns the node of its logits [rows, vocabulary]."""

@@ -4,8 +4,8 @@ from llathe.formats.model_type import TANH_GELU, Keys, ModelType, Tensors
 from llathe.formats.transforms import as_float32
 from llathe.graph import Node
 from llathe.models.family import family
-from llathe.models.layers import Transformer
 from llathe.models.rotary import rotary
+from llathe.models.transformer import Transformer
 
 
 def add_one_to_norms(tensors: Tensors, keys: Keys) -> Tensors:

@@ -9,8 +9,8 @@ from llathe.formats.model_type import TANH_GELU, Keys
 from llathe.graph import Node
 from llathe.models.family import family
 from llathe.models.gemma import GEMMA
-from llathe.models.layers import Transformer
 from llathe.models.rotary import rotary
+from llathe.models.transformer import Transformer
 
 
 def attention_keys(config: Fields) -> Keys:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from llathe.graph import Node
 from llathe.models.family import family
 from llathe.models.gemma2 import DEFAULTS, GEMMA2
-from llathe.models.layers import Transformer
 from llathe.models.rotary import rotary, window_rotary
+from llathe.models.transformer import Transformer
 
 TEXT_ONLY = replace(
     GEMMA2,

@@ -5,7 +5,7 @@ from llathe.formats.model_type import TANH_GELU, Keys, ModelType, Tensors
 from llathe.formats.transforms import Transposer
 from llathe.graph import Embed, Node
 from llathe.models.family import family
-from llathe.models.layers import Transformer
+from llathe.models.transformer import Transformer
 
 
 def transpose_conv1d(tensors: Tensors, keys: Keys) -> Tensors:

@@ -2,15 +2,51 @@
 
 from dataclasses import replace
 
+from llathe.formats.fields import Fields
+from llathe.formats.folder_experts import expert_keys
+from llathe.formats.model_type import SILU, Keys, ModelType
 from llathe.graph import Experts, Linear, Node
 from llathe.models.experts import has_shared_expert, routed_experts, shared_expert, softmax_router
 from llathe.models.family import family
-from llathe.models.layers import Transformer
+from llathe.models.llama import permute_qk
 from llathe.models.rotary import rotary
+from llathe.models.transformer import Transformer
 
 
-@family("granite")
-@family("granitemoe")
+def scale_keys(config: Fields) -> Keys:
+    return {
+        "attention.scale": config.number("attention_multiplier", 1),
+        "embedding_scale": config.number("embedding_multiplier", 1),
+        "residual_scale": config.number("residual_multiplier", 1),
+        "logit_scale": config.number("logits_scaling", 1),
+    }
+
+
+def mixture_keys(config: Fields) -> Keys:
+    shared = config.integer("shared_intermediate_size", 0, least=0)
+    return scale_keys(config) | expert_keys(config) | {"expert_shared_feed_forward_length": shared}
+
+
+DENSE = ModelType("granite", SILU, extra_keys=scale_keys, convert=permute_qk)
+MIXTURE = replace(
+    DENSE,
+    name="granitemoe",
+    extra_keys=mixture_keys,
+    tensor_names={
+        "block_sparse_moe.router.layer": "ffn_gate_inp",
+        "block_sparse_moe.input_linear": "ffn_gate_up_exps",
+        "block_sparse_moe.output_linear": "ffn_down_exps",
+        "block_sparse_moe.router": "ffn_gate_inp",
+        "block_sparse_moe.experts.gate_up_proj": "ffn_gate_up_exps",
+        "block_sparse_moe.experts.down_proj": "ffn_down_exps",
+        "shared_mlp.input_linear": "ffn_gate_up_shexp",
+        "shared_mlp.output_linear": "ffn_down_shexp",
+    },
+)
+
+
+@family("granite", DENSE)
+@family("granitemoe", MIXTURE, replace(MIXTURE, name="granitemoeshared"))
 def granite(model: Transformer) -> Node:
     # llama.cpp reads a scale of 0 as none, and `finetuned` as whether there is RoPE at all.
     embedding_scale, residual_scale, logit_divisor = (

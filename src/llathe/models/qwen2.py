@@ -7,8 +7,8 @@ from llathe.formats.fields import Fields
 from llathe.formats.model_type import SILU, Keys, ModelType
 from llathe.graph import Node
 from llathe.models.family import family
-from llathe.models.layers import Transformer
 from llathe.models.rotary import rotary
+from llathe.models.transformer import Transformer
 
 
 def window_keys(config: Fields) -> Keys:

@@ -3,9 +3,9 @@
 from llathe.formats.model_type import SILU, ModelType
 from llathe.graph import Node
 from llathe.models.family import family
-from llathe.models.layers import Transformer
 from llathe.models.qwen2 import window_keys
 from llathe.models.rotary import rotary
+from llathe.models.transformer import Transformer
 
 
 @family(

@@ -4,8 +4,8 @@ from llathe.formats.config import sliding_window_keys
 from llathe.formats.model_type import TANH_GELU, ModelType
 from llathe.graph import Node
 from llathe.models.family import family
-from llathe.models.layers import Transformer
 from llathe.models.rotary import rotary
+from llathe.models.transformer import Transformer
 
 
 @family(
