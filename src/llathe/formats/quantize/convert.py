@@ -8,25 +8,39 @@ from llathe.errors import ModelError, RequestError
 from llathe.formats.checkpoint import Checkpoint
 from llathe.formats.quantize.encoders import encode, item_size
 from llathe.formats.quantize.mixes import find_mix
-from llathe.formats.tensor import BF16, F32, LARGEST_BFLOAT, LARGEST_HALF, Bytes, Tensor, TensorType
+from llathe.formats.tensor import (
+    BF16,
+    F32,
+    LARGEST_BFLOAT,
+    LARGEST_HALF,
+    MXFP4,
+    Bytes,
+    Tensor,
+    TensorType,
+)
 from llathe.jit import plain_tier
 
 
 def quantize_checkpoint(checkpoint: Checkpoint, name: str) -> Checkpoint:
-    """The same model in the mix of types called `name`. Nothing is read yet."""
+    """The same model in the mix of types called `name`. Nothing is read yet.
+
+    MXFP4 tensors stay as they are: gpt-oss's experts were published in no other form.
+    """
     mix = find_mix(name)
     for tensor in checkpoint.tensors.values():
-        if tensor.type.quantized:
+        if tensor.type.quantized and tensor.type != MXFP4:
             raise RequestError(
                 f"{checkpoint.path} is already quantized (tensor {tensor.name} is "
                 f"{tensor.type.name}): quantize the model's F32, F16 or BF16 weights instead"
             )
     tensors = {
-        key: quantize_tensor(tensor, mix.type_of(tensor, checkpoint))
+        key: tensor
+        if tensor.type == MXFP4
+        else quantize_tensor(tensor, mix.type_of(tensor, checkpoint))
         for key, tensor in checkpoint.tensors.items()
     }
     keys = {"general.file_type": mix.file_type, "general.quantization_version": 2}
-    return Checkpoint(checkpoint.path, {**checkpoint.metadata, **keys}, tensors)
+    return replace(checkpoint, metadata={**checkpoint.metadata, **keys}, tensors=tensors)
 
 
 def quantize_tensor(tensor: Tensor, type: TensorType) -> Tensor:

@@ -9,6 +9,7 @@ from llathe.formats.fields import Fields
 from llathe.formats.tensor import (
     BF16,
     F16,
+    MXFP4,
     Q4_0,
     Q4_K,
     Q5_0,
@@ -20,8 +21,10 @@ from llathe.formats.tensor import (
     TensorType,
 )
 
-KEPT = re.compile(r"(_norm|^position_embd)\.weight$")
-SENSITIVE = re.compile(r"blk\.(\d{1,9})\.(attn_v|attn_qkv|ffn_down)\.weight")
+KEPT = re.compile(r"(_norm|^position_embd|\.ffn_gate_inp(_shexp)?)\.weight$")
+LAYER_MATRIX = re.compile(r"blk\.(\d{1,9})\.(\w+?)(_exps|_shexp|\.\d+)?\.weight")
+"""Its groups are the layer, the matrix's role, and whose it is if it is an expert's."""
+VALUES = ("attn_v", "attn_qkv", "attn_kv_b")
 FALLBACKS = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
 """For rows that do not divide into a type's blocks. The last resort is F16."""
 
@@ -35,7 +38,9 @@ class Mix:
     usual: TensorType
     output: TensorType
     boosted: TensorType
-    """For attn_v, attn_qkv and ffn_down, in about half of the layers."""
+    """For values and ffn_down, in about half of the layers."""
+    experts: TensorType | None = None
+    """For all routed experts, if they differ from other matrices."""
 
     def type_of(self, tensor: Tensor, checkpoint: Checkpoint) -> TensorType:
         name = tensor.name
@@ -50,18 +55,29 @@ class Mix:
         tied = "output.weight" not in checkpoint.tensors
         if name == ("token_embd.weight" if tied else "output.weight"):
             return self.output
-        if not (match := SENSITIVE.fullmatch(name)):
+        if not self.usual.quantized or not (match := LAYER_MATRIX.fullmatch(name)):
             return self.usual
+        layer, role, owner = int(match[1]), match[2], match[3]
+        if self.experts and owner and owner != "_shexp":
+            return self.experts
         metadata, where = checkpoint.metadata, str(checkpoint.path)
         family = Fields(metadata, where).text("general.architecture")
         settings = Fields(metadata, where, f"{family}.")
-        layer, layers = int(match[1]), settings.integer("block_count")
+        # Beside Mixtral's eight large experts, more bits for attention cost little.
+        if settings.integer("expert_count", 0, least=0) == 8:
+            if role in (*VALUES, "attn_k"):
+                return Q8_0
+            if role == "attn_output" and self.usual == Q4_K:
+                return Q5_K
+        if role not in (*VALUES, "ffn_down"):
+            return self.usual
+        layers = settings.integer("block_count")
         if not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2:
             return self.boosted
         # In the 70B models eight heads share their values, so a further bit costs little.
         heads = settings.integer("attention.head_count")
         is_70b = layers == 80 and settings.integer("attention.head_count_kv", heads) < heads
-        return Q5_K if is_70b and match[2] != "ffn_down" and self.usual == Q4_K else self.usual
+        return Q5_K if is_70b and role in VALUES and self.usual == Q4_K else self.usual
 
 
 MIXES = {
@@ -72,6 +88,7 @@ MIXES = {
     "Q4_K_M": Mix(15, Q4_K, Q6_K, Q6_K),
     "Q5_K_M": Mix(17, Q5_K, Q6_K, Q6_K),
     "Q6_K": Mix(18, Q6_K, Q6_K, Q6_K),
+    "MXFP4_MOE": Mix(38, Q8_0, Q8_0, Q8_0, experts=MXFP4),
 }
 ALIASES = {"Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
