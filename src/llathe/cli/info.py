@@ -17,8 +17,14 @@ from llathe.engine.loading import read_checkpoint
 from llathe.engine.state.sizing import usable_memory
 from llathe.errors import LlatheError, RequestError
 from llathe.formats.checkpoint import Checkpoint
-from llathe.graph import GatedLinear, Linear
-from llathe.measure.describe import Weights, format_bytes, format_count, processor_name
+from llathe.graph import Experts, GatedLinear, Linear
+from llathe.measure.describe import (
+    Weights,
+    active_weights,
+    format_bytes,
+    format_count,
+    processor_name,
+)
 
 Facts = dict[str, Any]
 
@@ -85,19 +91,29 @@ def _model(checkpoint: Checkpoint, architecture: models.Architecture, settings: 
     graph, weights = architecture.graph, Weights.of(checkpoint)
     attention = graph.attentions[0]
     activated = (n for n in graph.nodes if isinstance(n, GatedLinear | Linear) and n.activation)
+    mixtures = [node for node in graph.nodes if isinstance(node, Experts)]
+    routed = max(mixtures, key=lambda node: node.count, default=None)
+    # A shared expert with a gate of its own is a mixture of one.
+    mlp_widths = [*(n.width for n in activated), *(n.hidden for n in mixtures if n.count == 1)]
+    active_count, active_bytes = active_weights(checkpoint, architecture)
     return {
         "path": str(checkpoint.path),
         "family": architecture.family,
         "parameters": weights.count,
+        "active_parameters": active_count,
         "layers": len(graph.attentions),
         "width": graph.nodes[0].width,
-        "mlp_width": max(node.width for node in activated),
+        "mlp_width": max(mlp_widths, default=0),
+        "experts": routed.count if routed else 0,
+        "experts_used": routed.router.used if routed else 0,
+        "expert_width": routed.hidden if routed else 0,
         "heads": attention.heads,
         "kv_heads": attention.kv_heads,
         "head_size": attention.head_size,
         "vocabulary": graph.logits.width,
         "context": architecture.context,
         "weight_bytes": weights.size,
+        "active_weight_bytes": active_bytes,
         "bytes_by_type": weights.bytes_by_type,
         "kv": settings.kv,
         "kv_bytes_per_token": settings.bytes_per_position(graph),
@@ -119,10 +135,12 @@ def _as_text(facts: Facts) -> str:
         types = (f"{name} {format_bytes(size)}" for name, size in model["bytes_by_type"].items())
         token = model["kv_bytes_per_token"]
         whole = format_bytes(token * model["context"])
+        mlp = ", with an MLP of {mlp_width}" if model["mlp_width"] else ""
         rows += [
             ("model", model["path"]),
             ("family", f"{model['family']}, {format_count(model['parameters'])} parameters"),
-            ("layers", "{layers} of width {width}, with an MLP of {mlp_width}".format_map(model)),
+            ("layers", ("{layers} of width {width}" + mlp).format_map(model)),
+            *(_expert_rows(model) if model["experts"] else ()),
             ("heads", "{heads} of size {head_size}, {kv_heads} for keys".format_map(model)),
             ("vocabulary", model["vocabulary"]),
             ("context", model["context"]),
@@ -133,3 +151,10 @@ def _as_text(facts: Facts) -> str:
     if assembly := facts.get("assembly"):
         rows.append(("assembly", "{files} files for {tier} in {folder}".format_map(assembly)))
     return "\n".join(f"{name:<12}{value}" for name, value in rows)
+
+
+def _expert_rows(model: Facts) -> list[tuple[str, str]]:
+    experts = "{experts} of width {expert_width}, {experts_used} for each token".format_map(model)
+    count, size = model["active_parameters"], model["active_weight_bytes"]
+    active = f"{format_count(count)} parameters, {format_bytes(size)}, for each token"
+    return [("experts", experts), ("active", active)]

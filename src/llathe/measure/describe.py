@@ -10,6 +10,8 @@ from pathlib import Path
 
 from llathe.errors import RequestError
 from llathe.formats.checkpoint import Checkpoint
+from llathe.graph import Experts
+from llathe.models import Architecture
 
 SOURCE = Path(__file__).parents[2]
 """The folder that holds the package that is running."""
@@ -68,6 +70,19 @@ class Weights:
     @property
     def main_type(self) -> str:
         return next(iter(self.bytes_by_type))
+
+
+def active_weights(checkpoint: Checkpoint, architecture: Architecture) -> tuple[int, int]:
+    """The parameters and bytes that one token uses: all but the experts that it does not choose."""
+    tensors = [checkpoint.tensors[name] for name in architecture.tensors]
+    count = sum(tensor.rows * tensor.columns for tensor in tensors)
+    size = sum(tensor.nbytes for tensor in tensors)
+    for node in architecture.graph.nodes:
+        if isinstance(node, Experts):
+            idle = node.count - node.router.used
+            count -= idle * sum(tensor.shape[1] * tensor.columns for tensor in node.matrices)
+            size -= idle * sum(tensor.shape[1] * tensor.row_bytes for tensor in node.matrices)
+    return count, size
 
 
 def format_bytes(size: int) -> str:
