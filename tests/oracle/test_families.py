@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 import pytest
 from support import convert
-from support.families import CASES, TOKENS, save_checkpoint, to_older_layout
+from support.families import CASES, MIXTURES, TOKENS, save_checkpoint, stacked, to_older_layout
 from support.forward import exact_logits
 from support.gpu import GPUS
 from support.oracles import llama_cpp_program, llama_cpp_source, require_modules
@@ -57,6 +57,12 @@ def test_every_family_has_a_converted_case(converted):
 @pytest.mark.parametrize("name", CASES)
 def test_folder(saved, name, device):
     assert_matches(*saved(name), device=device, context=CASES[name].context)
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_folder_with_stacked_experts(saved, name):
+    folder, expected = saved(name)
+    assert_matches(stacked(folder), expected)
 
 
 @pytest.mark.parametrize("name", CASES)

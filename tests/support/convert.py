@@ -17,7 +17,8 @@ def main(source, *folders):
     for folder in map(Path, folders):
         config = json.loads((folder / "config.json").read_text())
         # Gemma 3's converter cuts the embeddings to the size of this file's vocabulary.
-        tokenizer = {"model": {"vocab": [""] * config["vocab_size"]}, "added_tokens": []}
+        size = config.get("text_config", config)["vocab_size"]
+        tokenizer = {"model": {"vocab": [""] * size}, "added_tokens": []}
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
         converter = get_model_class(config["architectures"][0])
         converter.set_vocab = converter._set_vocab_none

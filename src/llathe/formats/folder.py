@@ -79,7 +79,7 @@ def open_folder(folder: Path, model_types: ModelTypes) -> Checkpoint:
 
 
 def _stored_tensors(folder: Path, config: Translation) -> Tensors:
-    """The text model's tensors under transformers' names, with scales joined and experts stacked."""
+    """The text model's tensors by their stored names, with scales joined and experts stacked."""
     head = (rf"layers\.{layer}\." for layer in config.prediction_layers)
     skipped = re.compile("|".join([ROPE_BUFFER, *config.model_type.skipped_tensors, *head]))
     if quantization := config.quantization:

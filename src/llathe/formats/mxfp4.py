@@ -10,7 +10,7 @@ CODE_BYTES = MXFP4.block_size // 2
 
 
 def join_mxfp4(name: str, codes: Tensor, scales: Tensor) -> Tensor:
-    """One tensor [..., blocks * 32] from bytes [..., blocks, 16] and their exponents [..., blocks]."""
+    """One tensor [..., blocks * 32], of codes [..., blocks, 16] and exponents [..., blocks]."""
     if codes.shape != (*scales.shape, CODE_BYTES) or scales.type != codes.type:
         raise ModelError(
             f"tensors {codes.name} and {scales.name} are not the two parts of an MXFP4 matrix: "

@@ -148,7 +148,7 @@ def deepseek2(model: Transformer) -> Node:
 
 
 def grouped_router(block: Block) -> Router:
-    """V2's takes a softmax and ranks a group by its best expert; V3's a sigmoid, and the best two."""
+    """V2 takes a softmax and ranks a group by its best expert; V3 a sigmoid, and the best two."""
     model, settings = block.model, block.model.settings
     # Some files of GLM do not name the function. Only sigmoid routers have a selection bias.
     usual = SIGMOID if block.has("exp_probs_b.bias") else SOFTMAX

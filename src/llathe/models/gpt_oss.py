@@ -24,7 +24,7 @@ def extra_keys(config: Fields) -> Keys:
 
 
 def convert_experts(tensors: Tensors, keys: Keys) -> Changes:
-    """The gate's outputs alternate with up's, and float matrices are stored as [inputs, outputs]."""
+    """The gate's outputs alternate with up's, and float matrices are [inputs, outputs]."""
     changes: Changes = {}
     transposer = Transposer()
     for name, tensor in tensors.items():

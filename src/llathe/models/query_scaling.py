@@ -13,7 +13,7 @@ MOST_PERIODS = 2**20
 
 
 def query_scaling(model: Transformer) -> Callable[[Node], Node] | None:
-    """queries * (1 + beta * ln(1 + position // period)), or None if that is 1 in all the context."""
+    """queries * (1 + beta * ln(1 + position // period)), or None if the factor is always 1."""
     settings = model.settings
     beta = settings.number("attention.temperature_scale", 0, least=0)
     period = settings.integer("attention.temperature_length", 0, least=0)
