@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.tiny import tiny_weights, write_tiny_gguf
+from support.tiny import tiny_weights, write_tiny_gguf, write_tiny_mixtral
 
 import llathe
 from llathe.cli.main import COMMANDS, main
@@ -276,6 +276,16 @@ def test_info_describes_the_machine_and_the_model(call, model):
     assert {name: facts["model"][name] for name in expected} == expected
     assert facts["threads_reason"] in call("info")[1]
     assert "4 of size 16" in call("info -m MODEL")[1]
+
+
+def test_info_counts_only_the_chosen_experts_as_active(call, tmp_path):
+    path = write_tiny_mixtral(tmp_path / "mixture.gguf", experts=5)
+    facts = json.loads(call(f"info '{path}' --json")[1])["model"]
+    idle = 2 * (5 - 2) * 3 * 96 * 64  # Layers, experts, matrices, and a matrix's weights.
+    assert facts["parameters"] - facts["active_parameters"] == idle
+    assert facts["weight_bytes"] - facts["active_weight_bytes"] == 4 * idle
+    assert "5 of width 96, 2 for each token" in call(f"info '{path}'")[1]
+    assert "for each token" not in call("info MODEL")[1]
 
 
 def test_info_says_which_longrope_factors_the_context_chooses(call, tmp_path):

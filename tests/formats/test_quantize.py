@@ -8,7 +8,7 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
-from support.tiny import MERGES, TOKENS, tiny_weights, write_tiny_gguf
+from support.tiny import MERGES, TOKENS, tiny_weights, write_tiny_gguf, write_tiny_mixtral
 from support.tiny_folder import write_tiny_folder
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -73,6 +73,26 @@ def test_tied_embeddings_stay_one_tensor_of_the_output_type(tmp_path):
     types = types_in(tmp_path, "Q4_0", width=256, tied=True, tensors=positions)
     assert (types["token_embd"], types["position_embd"]) == ("Q6_K", "F32")
     assert "output" not in types
+
+
+@pytest.mark.parametrize(
+    ("name", "up", "down", "query"),
+    [("Q4_K_M", "Q4_K", "Q8_0", "Q4_K"), ("mxfp4_moe", "MXFP4", "MXFP4", "Q8_0")],
+)
+def test_experts_are_quantized_and_routers_are_not(tmp_path, name, up, down, query):
+    source = write_tiny_mixtral(tmp_path / "float.gguf", layers=1, width=256, hidden=32)
+    assert quantize(source, tmp_path / "out.gguf", name) == 0
+    original, written = open_checkpoint(source), open_checkpoint(tmp_path / "out.gguf")
+    types = {"ffn_up_exps": up, "ffn_down_exps": down, "attn_q": query, "ffn_gate_inp": "F32"}
+    for part, type in types.items():
+        before, after = (each.tensors[f"blk.0.{part}.weight"] for each in (original, written))
+        assert (after.type.name, after.shape) == (type, before.shape)
+        assert np.std(after.floats() - before.floats()) < 0.15 * np.std(before.floats())
+    with (
+        llathe.load(source, name, device="reference") as loaded,
+        llathe.load(written.path, device="reference") as read,
+    ):
+        np.testing.assert_array_equal(loaded.logits([1, 2, 3]), read.logits([1, 2, 3]))
 
 
 def test_only_the_rows_that_are_asked_for_are_read(source):

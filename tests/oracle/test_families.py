@@ -20,6 +20,7 @@ from llathe.models import FAMILIES, build, open_checkpoint
 pytestmark = pytest.mark.oracle
 
 CONVERTIBLE = [name for name, case in CASES.items() if case.converts]
+CPU_ONLY = [*MIXTURES, "ministral3", "ministral3-with-images"]
 DEVICES = ["reference", "cpu"]
 TOLERANCE = 2e-3
 
@@ -53,9 +54,15 @@ def test_every_family_has_a_converted_case(converted):
     assert families == set(FAMILIES)
 
 
-@pytest.mark.parametrize("device", [*DEVICES, *GPUS])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
 def test_folder(saved, name, device):
+    assert_matches(*saved(name), device=device, context=CASES[name].context)
+
+
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in CPU_ONLY])
+def test_folder_on_the_gpu(saved, name, device):
     assert_matches(*saved(name), device=device, context=CASES[name].context)
 
 
@@ -92,7 +99,8 @@ def test_a_folder_is_presented_as_its_conversion(saved, converted, name):
             assert ours.metadata[key] == pytest.approx(value), key
 
 
-@pytest.mark.parametrize("name", CASES)
+# llama.cpp's Qwen mixtures have no dense layers.
+@pytest.mark.parametrize("name", [n for n in CASES if "mlp_only_layers" not in CASES[n].config])
 def test_llama_cpp_runs_a_folder_written_out_as_it_is_presented(saved, name, tmp_path):
     bench, path = llama_cpp_program("llama-bench"), tmp_path / "model.gguf"
     checkpoint = open_checkpoint(saved(name)[0])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.perplexity import ours, statistics, theirs
-from support.tiny import write_tiny_gguf
+from support.tiny import write_tiny_gguf, write_tiny_mixtral
 
 from llathe.formats.quantize import MIXES
 from llathe.formats.quantize.encoders import SEARCHED
@@ -16,6 +16,8 @@ SHAPES = {
     "tied": {"layers": 9, "width": 256, "hidden": 96, "tied": True},
     "awkward": {"layers": 3, "hidden": 40},
     "70B": {"layers": 80, "width": 256, "hidden": 8, "heads": 2, "kv_heads": 1, "head_size": 4},
+    "experts": {"layers": 3, "width": 256, "hidden": 32, "experts": 4},
+    "eight experts": {"layers": 1, "width": 256, "hidden": 32, "head_size": 64, "experts": 8},
 }
 
 
@@ -34,7 +36,8 @@ def quantize_with_both(source, name):
 @pytest.mark.parametrize("name", MIXES)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_same_types_and_no_more_error(tmp_path, shape, name):
-    source = write_tiny_gguf(tmp_path / "float.gguf", **SHAPES[shape])
+    write = write_tiny_mixtral if "experts" in shape else write_tiny_gguf
+    source = write(tmp_path / "float.gguf", **SHAPES[shape])
     original = open_checkpoint(source)
     written, expected = map(open_checkpoint, quantize_with_both(source, name))
     assert written.metadata.keys() == expected.metadata.keys()

@@ -20,9 +20,11 @@ def main(source, *folders):
         size = config.get("text_config", config)["vocab_size"]
         tokenizer = {"model": {"vocab": [""] * size}, "added_tokens": []}
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-        converter = get_model_class(config["architectures"][0])
+        kind = get_model_class(config["architectures"][0])
+        converter = kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"))
+        converter = getattr(converter, "impl", converter)  # Mistral 3's wraps another.
         converter.set_vocab = converter._set_vocab_none
-        converter(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf")).write()
+        converter.write()
 
 
 if __name__ == "__main__":

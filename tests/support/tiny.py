@@ -132,6 +132,27 @@ def write_tiny_gguf(
     return first
 
 
+def tiny_experts(*, layers=2, width=64, hidden=96, experts=4):
+    """A mixture's tensors, and None for those of the MLPs that it replaces."""
+    shapes = {"gate_inp": (experts, width), "down_exps": (experts, width, hidden)}
+    shapes |= dict.fromkeys(("gate_exps", "up_exps"), (experts, hidden, width))
+    random, tensors = np.random.default_rng(1), {}
+    for layer in range(layers):
+        tensors |= {f"blk.{layer}.ffn_{part}.weight": None for part in ("gate", "up", "down")}
+        for name, shape in shapes.items():
+            noise = random.standard_normal(shape, np.float32)
+            tensors[f"blk.{layer}.ffn_{name}.weight"] = noise * shape[-1] ** -0.5
+    return tensors
+
+
+def write_tiny_mixtral(path, *, experts=4, metadata=None, tensors=None, **options):
+    """The tiny Llama with experts, of which a token uses two."""
+    sizes = {key: options[key] for key in ("layers", "width", "hidden") if key in options}
+    metadata = {"llama.expert_count": experts, "llama.expert_used_count": 2} | (metadata or {})
+    tensors = tiny_experts(experts=experts, **sizes) | (tensors or {})
+    return write_tiny_gguf(path, metadata=metadata, tensors=tensors, **options)
+
+
 def write_tiny_gemma3(path, *, layers, heads, head_size, window, context):
     """Five layers in six have a sliding window."""
     settings = {"block_count": layers, "context_length": context, "embedding_length": 64}

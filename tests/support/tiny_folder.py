@@ -27,7 +27,8 @@ NAMES = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
     **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
 }
-DTYPES = {"float32": "F32", "float16": "F16", "bool": "BOOL", "int8": "I8"}
+DTYPES = {"float32": "F32", "float16": "F16", "bool": "BOOL", "int8": "I8", "uint8": "U8"}
+FP8 = np.dtype(np.uint8, metadata={"stands for": "F8_E4M3"})
 
 
 def folder_weights(**options):
@@ -47,7 +48,7 @@ def write_safetensors(path, weights):
     header, end = {"__metadata__": {"format": "pt"}}, 0
     for name, values in weights.items():
         offsets = [end, end := end + values.nbytes]
-        dtype = DTYPES[values.dtype.name]
+        dtype = "F8_E4M3" if values.dtype.metadata else DTYPES[values.dtype.name]
         header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     data = b"".join(values.tobytes() for values in weights.values())
