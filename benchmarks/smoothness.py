@@ -21,7 +21,7 @@ SIZES += range(511, 515)
 
 def open_rig(model, threads=None):
     setup = Setup(model, threads)
-    return Rig(setup, setup.open_backend(), context=1024, pages=256)
+    return Rig(setup, setup.open_backend(), context=1024, pages=256, sequences=256)
 
 
 def speeds(cases, rounds, yardstick=lambda: 1):

@@ -193,6 +193,21 @@ def test_latent_attention(kv, latent, tolerance):
     assert_as_reference(node, 300, [150, 149, 1], tolerance, kv=kv)
 
 
+def test_latent_attention_in_a_step_as_large_as_its_buffers():
+    """Its queries are wider than its results."""
+    node = Attention(
+        table(noise(64, 4 * 192)), table(noise(64, 192)), None, 192, 0.1, latent_size=16
+    )
+    want = evaluate(node, range(64), "reference")
+    np.testing.assert_allclose(evaluate(node, range(64), max_tokens=64), want, atol=1e-5)
+
+
+def test_experts_without_a_gate_and_with_scales_of_their_own():
+    rng, router = np.random.default_rng(0), Router(2, scale=2, expert_scales=noise(1, 5)[0])
+    node = random_experts(rng, table(noise(40, 64)), table(noise(40, 5)), router, [F16] * 3, 96)
+    assert_as_reference(replace(node, gate=None, activation="relu_squared"), 40, [1, 39])
+
+
 def test_a_later_nan_does_not_reach_earlier_tokens_of_latent_attention():
     keys = noise(4, 32)
     keys[2, 30] = np.nan

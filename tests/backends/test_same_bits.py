@@ -4,10 +4,10 @@ from functools import cache
 
 import numpy as np
 import pytest
-from support.graphs import compile_graph, mixture, run_in_chunks, transformer
+from support.graphs import compile_graph, hybrid, mixture, run_in_chunks, transformer
 
 from llathe.formats.tensor import F16, Q4_0, Q6_K, Q8_0
-from llathe.graph import Batch, Span
+from llathe.graph import Batch, Slots, Span
 
 LENGTH = 1100
 TOKENS = np.random.default_rng(0).integers(0, 100, LENGTH).tolist()
@@ -20,6 +20,7 @@ CASES = {
     "f32, bf16 cache": (transformer(Q4_0), {"compute": "f32", "kv": "bf16"}),
     "experts, sinks": (mixture(Q6_K, width=256), {}),
     "experts, latent attention": (mixture(Q8_0, latent=True), {}),
+    "recurrent, shared cache": (hybrid(Q8_0), {}),
     "generic": (transformer(Q4_0), {"tier": "generic"}),
     "gpu": (transformer(Q4_0), {"tier": "gpu"}),
     "gpu-plain, int8, window": (
@@ -35,7 +36,7 @@ with_any_threads = pytest.mark.parametrize(
 
 def program_for(case, threads):
     graph, settings = CASES[case]
-    return compile_graph(graph, threads=threads, **settings)
+    return compile_graph(graph, threads=threads, slots=4, **settings)
 
 
 @cache
@@ -73,8 +74,9 @@ def test_any_chunks_among_any_neighbours_on_any_pages(case, threads):
             tokens = TOKENS[position : position + rng.choice([1, 1, 2, 5, 17, 64, 200])]
             span = Span(tokens, position, ours, outputs=int(rng.integers(len(tokens) + 1)))
             spans = [
-                Span(rng.integers(0, 100, rng.choice([1, 3, 40])), rng.integers(1000), pages)
-                for pages in theirs[: rng.integers(4)]
+                Span(rng.integers(0, 100, size), rng.integers(1000), pages, slots=Slots(slot))
+                for slot, pages in enumerate(theirs[: rng.integers(4)], 1)
+                for size in [rng.choice([1, 3, 40])]
             ]
             place = rng.integers(len(spans) + 1)
             spans.insert(place, span)

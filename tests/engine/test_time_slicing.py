@@ -6,7 +6,7 @@ from itertools import groupby
 from support.tiny import write_tiny_gguf
 
 import llathe
-from llathe.backends.reference import ReferenceProgram
+from llathe.backends.reference.program import ReferenceProgram
 from llathe.engine.scheduling.time_slicing import TimeSlicer
 
 

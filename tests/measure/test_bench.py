@@ -5,7 +5,7 @@ import statistics
 import pytest
 from support.tiny import tiny_weights, write_tiny_gguf
 
-from llathe.backends.reference import PAGE_SIZE, ReferenceProgram
+from llathe.backends.reference.program import PAGE_SIZE, ReferenceProgram
 from llathe.measure import batched_bench, bench
 from llathe.measure.rig import Setup
 

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 from support.graphs import random_tensor, table, transformer
 
-from llathe import ModelError
-from llathe.backends import Settings, open_backend
 from llathe.formats.tensor import F16, F32, Q8_0
 from llathe.graph import (
     Cache,
@@ -75,8 +73,7 @@ def test_a_new_operator_is_planned_from_what_it_declares():
     graph = Graph.of(Linear(RunningSum(Linear(X, weights())), weights()))
     assert outline(graph) == "Embed Linear RunningSum SelectRows Linear"
     assert [stage.out.rows for stage in plan(graph)] == ["tokens"] * 3 + ["outputs"] * 2
-    with pytest.raises(ModelError, match="recurrent layers"):
-        open_backend("reference").compile(graph, Settings(1, 1))
+    assert graph.slot_bytes == 4 * 32
 
 
 @pytest.mark.parametrize("seed", range(20))

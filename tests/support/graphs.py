@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from support.gpu import GPUS, open_gpu
@@ -14,15 +15,20 @@ from llathe.graph import (
     Attention,
     Batch,
     Concatenate,
+    Convolution,
     Embed,
     Experts,
+    Filter,
+    GatedDeltaNet,
     GatedLinear,
     Graph,
     HeadLinear,
     Linear,
+    Mamba2,
     Norm,
     Rotary,
     Router,
+    SharedAttention,
     Span,
 )
 from llathe.jit import TIERS, select_tier
@@ -145,6 +151,43 @@ def mixture(type, *, width=64, latent=False):
         x += linear(attention(norm(x)), width)
         y = norm(x)
         x += random_experts(rng, y, linear(y, 12, types.F32), Router(3), [type] * 3, width)
+    return Graph.of(linear(norm(x), 100))
+
+
+def random_filter(rng, channels, taps=4, biased=False):
+    weight, bias = (rng.standard_normal(s, np.float32) / 2 for s in ((channels, taps), channels))
+    return Filter(weight, bias if biased else None)
+
+
+def random_scan(rng, source, kind, *, heads=6, groups=2, key_size=24, value_size=48, **options):
+    """`source(width)` makes each input. Heads forget in from one token to a thousand."""
+    x = source(2 * groups * key_size + heads * value_size)
+    rates, biases = -np.geomspace(1e-3, 4, heads), rng.standard_normal(heads)
+    filter = random_filter(rng, x.width, biased=kind is Mamba2)
+    common = (x, source(heads * value_size), source(heads), filter, rates, biases, groups)
+    if kind is Mamba2:
+        return Mamba2(*common, rng.standard_normal(heads))
+    return GatedDeltaNet(*common, source(heads), rng.uniform(0.5, 2, value_size), 1e-6, **options)
+
+
+def hybrid(type, width=64):
+    """A layer with each kind of state, and one that shares the cache of another."""
+    rng = np.random.default_rng(0)
+
+    def linear(x, rows):
+        return Linear(x, random_tensor(rng, type, rows, x.width))
+
+    def norm(x):
+        return Norm(x, rng.uniform(0.5, 2, x.width).astype(np.float32), 1e-5)
+
+    x = Embed(random_tensor(rng, type, 100, width))
+    x += Convolution(norm(x), random_filter(rng, width, 3))
+    for kind in (GatedDeltaNet, Mamba2):
+        x += linear(norm(random_scan(rng, partial(linear, norm(x)), kind)), width)
+    y = norm(x)
+    owner = Attention(linear(y, 64), linear(y, 32), linear(y, 32), 16, 0.25, rotary(8), 200)
+    x += linear(owner, width)
+    x += linear(SharedAttention(linear(norm(x), 64), owner), width)
     return Graph.of(linear(norm(x), 100))
 
 

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol, Self
 
-from llathe.errors import ModelError, RequestError
+from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
-from llathe.graph import Batch, Graph, Paged, Recurrent
+from llathe.graph import Batch, Graph, Paged
 
 COMPUTE_MODES = ("auto", "int8", "f32")
 KV_BYTES_PER_VALUE = {"f16": 2.0, "bf16": 2.0, "q8_0": 34 / 32, "f32": 4.0}
@@ -15,8 +15,9 @@ KV_BYTES_PER_VALUE = {"f16": 2.0, "bf16": 2.0, "q8_0": 34 / 32, "f32": 4.0}
 @dataclass(frozen=True)
 class Settings:
     """`context` bounds positions, `pages` the KV cache, and `max_tokens` a batch's rows.
+    `slots` is how many recurrent states there can be.
 
-    Memory for pages and rows is only reserved: it is taken when a batch first uses it.
+    Memory for all these is only reserved: it is taken when a batch first uses it.
     (Windows charges it to the commit limit at once.) `auto` and `int8` both quantize the
     activations of quantized weights, and `int8` takes 8 bits in some cases where `auto` takes 16.
     """
@@ -26,12 +27,13 @@ class Settings:
     max_tokens: int = 512
     compute: str = "auto"
     kv: str = "f16"
+    slots: int = 1
 
     def __post_init__(self) -> None:
         for name, allowed in (("compute", COMPUTE_MODES), ("kv", tuple(KV_BYTES_PER_VALUE))):
             if (value := getattr(self, name)) not in allowed:
                 raise RequestError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-        for name in ("context", "pages", "max_tokens"):
+        for name in ("context", "pages", "max_tokens", "slots"):
             if not isinstance(value := getattr(self, name), int) or not 0 < value < 2**31:
                 raise RequestError(
                     f"{name} must be a whole number from 1 to 2**31 - 1, not {value!r}"
@@ -46,7 +48,8 @@ class Settings:
 class InterruptedStepError(Exception):
     """`interrupt` cut a step short.
 
-    The batch's page copies were made, but the cache at its positions is undefined.
+    The batch's page copies were made, but the cache at its positions is undefined, and so are
+    the slots that it writes.
     """
 
 
@@ -80,10 +83,8 @@ class Program(ABC):
     page_size: ClassVar[int]
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
-        if any(isinstance(state, Recurrent) for state in graph.states):
-            raise ModelError("the model has recurrent layers, whose state no back end keeps")
         self.settings = settings
-        self.states = graph.states
+        self.states, self._recurrent = graph.states, graph.slot_bytes > 0
         self._vocabulary = graph.table_rows("token") or 0
         self._context = min(settings.context, graph.table_rows("position") or settings.context)
 
@@ -107,6 +108,8 @@ class Program(ABC):
             pages=self.settings.pages,
             page_size=self.page_size,
         )
+        if self._recurrent:
+            batch.check_slots(self.settings.slots)
 
     @abstractmethod
     def _run(self, batch: Batch) -> Floats: ...

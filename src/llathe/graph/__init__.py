@@ -1,7 +1,7 @@
 """What a model computes (`Graph`) and what it computes it on (`Batch`)."""
 
-from llathe.graph.attention import Attention, Rotary
-from llathe.graph.batch import Batch, Rows, Span, SpanRows
+from llathe.graph.attention import Attention, Rotary, SharedAttention
+from llathe.graph.batch import Batch, Rows, Slots, Span, SpanRows
 from llathe.graph.cost import Cost
 from llathe.graph.experts import Experts, Gate, Router
 from llathe.graph.graph import Graph
@@ -18,8 +18,10 @@ from llathe.graph.ops import (
     Norm,
     ScaleByPosition,
     SelectRows,
+    Slice,
     SoftCap,
 )
+from llathe.graph.recurrence import Convolution, Filter, GatedDeltaNet, Mamba2, Scan
 from llathe.graph.state import Cache, Paged, Recurrent, State, Window
 
 __all__ = [
@@ -29,14 +31,18 @@ __all__ = [
     "Batch",
     "Cache",
     "Concatenate",
+    "Convolution",
     "Cost",
     "Embed",
     "Experts",
+    "Filter",
     "Gate",
+    "GatedDeltaNet",
     "GatedLinear",
     "Graph",
     "HeadLinear",
     "Linear",
+    "Mamba2",
     "Multiply",
     "Node",
     "Norm",
@@ -46,7 +52,11 @@ __all__ = [
     "Router",
     "Rows",
     "ScaleByPosition",
+    "Scan",
     "SelectRows",
+    "SharedAttention",
+    "Slice",
+    "Slots",
     "SoftCap",
     "Span",
     "SpanRows",

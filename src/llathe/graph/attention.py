@@ -104,3 +104,33 @@ class Attention(Node):
     def cost(self) -> Cost:
         multiply_adds = self.queries.width + self.width
         return Cost(0, 0, self.state.elements_per_token, multiply_adds, self.window)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SharedAttention(Node):
+    """`owner`, an earlier layer's attention, with other `queries`. It caches nothing itself.
+
+    It reads no row but its own, so it runs only for the tokens whose results are needed.
+    """
+
+    queries: Node
+    owner: Attention
+
+    def __post_init__(self) -> None:
+        require(
+            self.queries.width == self.owner.queries.width,
+            f"queries of width {self.queries.width} cannot share the cache of a layer "
+            f"whose own are {self.owner.queries.width} wide",
+        )
+
+    @cached_property
+    def inputs(self) -> dict[str, Node]:
+        return {"queries": self.queries}
+
+    @cached_property
+    def width(self) -> int:
+        return self.owner.width
+
+    @property
+    def cost(self) -> Cost:
+        return self.owner.cost

@@ -1,5 +1,6 @@
 """One step's input: prefill chunks and decode tokens of many sequences, flat and unpadded."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,30 @@ Rows = Literal["tokens", "outputs"]
 Copies = Sequence[tuple[int, int]]
 
 
+class Slots(NamedTuple):
+    """Where a span's recurrent state is. A slot holds one sequence's, of all layers.
+
+    It starts from `source`, or from zeros at position 0. For each (position, slot) of `saves`, the
+    state of the tokens before that position goes to that slot. The last is at the span's end, and
+    only the first may overwrite the source. With no `saves`, the source is updated in place.
+    """
+
+    source: int = 0
+    saves: Sequence[tuple[int, int]] = ()
+
+
+FIRST_SLOT = Slots()
+
+
+class Segment(NamedTuple):
+    """Rows that take a recurrent state from one slot, or from zeros if that is -1, to another."""
+
+    first_row: int
+    length: int
+    source: int
+    target: int
+
+
 @dataclass(frozen=True)
 class Span:
     """Consecutive tokens of one sequence, the first of them at `position`.
@@ -32,6 +57,7 @@ class Span:
     pages: Sequence[int]
     outputs: int = 1
     window_pages: Sequence[int] | None = None
+    slots: Slots = FIRST_SLOT
 
 
 class SpanRows(NamedTuple):
@@ -53,6 +79,7 @@ class Batch:
     `outputs` lists the rows whose logits are wanted. `copies` [n, 2] holds (from, to) pairs of
     pages, which are copied whole and in order before anything else happens. `window_pages` and
     `window_copies` are the same for sliding-window layers, or None if they do not differ.
+    `slots` are each sequence's, for recurrent layers.
     """
 
     tokens: Integers
@@ -64,6 +91,7 @@ class Batch:
     copies: Integers
     window_pages: Integers | None = None
     window_copies: Integers | None = None
+    slots: Sequence[Slots] = ()
 
     @classmethod
     def of(cls, spans: Sequence[Span], copies: Copies = (), window_copies: Copies = ()) -> "Batch":
@@ -82,6 +110,7 @@ class Batch:
             copies=np.array(copies, np.int64).reshape(-1, 2),
             window_pages=np.fromiter(windows, np.int64) if windowed else None,
             window_copies=np.array(window_copies, np.int64).reshape(-1, 2) if windowed else None,
+            slots=[span.slots for span in spans],
         )
 
     @cached_property
@@ -93,6 +122,35 @@ class Batch:
         positions = self.positions.tolist()
         bounds = zip(pairwise(self.starts.tolist()), self.page_starts.tolist(), strict=False)
         return [SpanRows(row, stop - row, positions[row], table) for (row, stop), table in bounds]
+
+    def spans_of(self, rows: Rows) -> list[SpanRows]:
+        return self.spans if rows == "tokens" else self._output_spans
+
+    @cached_property
+    def _output_spans(self) -> list[SpanRows]:
+        """The runs of neighbouring outputs within a span, with rows counted among the outputs."""
+        runs: list[SpanRows] = []
+        starts = self.starts.tolist()
+        for index, row in enumerate(outputs := self.outputs.tolist()):
+            span = self.spans[bisect_right(starts, row) - 1]
+            if runs and row > span.first_row and row == outputs[index - 1] + 1:
+                runs[-1] = runs[-1]._replace(length=runs[-1].length + 1)
+            else:
+                position = span.position + row - span.first_row
+                runs.append(SpanRows(index, 1, position, span.table_offset))
+        return runs
+
+    @cached_property
+    def segments(self) -> list[list[Segment]]:
+        """Each span's rows, cut where its recurrent state is saved."""
+        cut: list[list[Segment]] = []
+        for (row, length, position, _), (source, saves) in zip(self.spans, self.slots, strict=True):
+            cut.append([])
+            start, slot = position, source if position else -1
+            for stop, target in saves or [(position + length, source)]:
+                cut[-1].append(Segment(row + start - position, stop - start, slot, target))
+                start, slot = stop, target
+        return cut
 
     def pages_in(self, cache: Cache) -> Integers:
         return self.pages if cache == Cache.FULL or self.window_pages is None else self.window_pages
@@ -145,6 +203,20 @@ class Batch:
                 raise RequestError("a sequence's positions in a batch must be consecutive")
             if end > (last - first) * page_size:
                 raise RequestError(f"{last - first} pages cannot hold {end} positions")
+
+    def check_slots(self, slots: int) -> None:
+        """After `check`, the same for recurrent state. No span may write what another uses."""
+        if len(self.slots) != len(self.spans):
+            raise RequestError("each sequence of the batch needs slots for its recurrent state")
+        for span, segments in zip(self.spans, self.segments, strict=True):
+            lengths = [segment.length for segment in segments]
+            if min(lengths) <= 0 or sum(lengths) != span.length:
+                raise RequestError("a span's state must be saved in order, and last at its end")
+        targets = [segment.target for segments in self.segments for segment in segments]
+        _check_range("slot", targets + [own.source for own in self.slots], slots)
+        read = {first.source for first, *_ in self.segments if first.source != first.target}
+        if len(set(targets)) < len(targets) or read.intersection(targets):
+            raise RequestError("a slot that is written must not be used again in the same batch")
 
 
 def _partitions(starts: list[int], total: int) -> bool:

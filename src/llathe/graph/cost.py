@@ -20,6 +20,8 @@ class Cost:
     window: int | None = None
     share_per_token: float = 1.0
     """Of the weights. It is less than 1 for experts, which a step reads only if they are chosen."""
+    state_bytes: int = 0
+    """Of recurrent state, read and written for each span."""
 
     def bytes(self, spans: Sequence[SpanRows], bytes_per_element: float) -> int:
         """The most that a step reads."""
@@ -28,7 +30,8 @@ class Cost:
             span.length + min(span.position, (self.window or span.position + 1) - 1)
             for span in spans
         )
-        return round(share * self.weight_bytes + keys * self.elements_per_key * bytes_per_element)
+        cached = keys * self.elements_per_key * bytes_per_element + len(spans) * self.state_bytes
+        return round(share * self.weight_bytes + cached)
 
     def multiply_adds(self, rows: int, spans: Iterable[SpanRows]) -> int:
         pairs = sum(keys_seen(span.position, span.length, self.window) for span in spans)

@@ -23,7 +23,7 @@ class Router:
     The scores are `scoring` of the logits. Experts rank by score plus `bias`, and a tie goes to the
     lower index. Only the best `groups_used` of `groups` equal groups take part, and a group ranks
     by the sum of its `group_leaders` best. The weights are the chosen scores, divided by their sum
-    if `renormalize`, times `scale`.
+    if `renormalize`, times `scale` and each expert's own of `expert_scales`.
     """
 
     used: int
@@ -34,6 +34,7 @@ class Router:
     groups: int = 1
     groups_used: int = 1
     group_leaders: int = 1
+    expert_scales: Floats | None = None
 
     def check(self, experts: int) -> None:
         require(self.scoring in get_args(Scoring), f"a router cannot score by {self.scoring!r}")
@@ -47,10 +48,11 @@ class Router:
         )
         eligible = experts // self.groups * self.groups_used
         require(0 < self.used <= eligible, f"a token cannot use {self.used} of {eligible} experts")
-        require(
-            self.bias is None or self.bias.shape == (experts,),
-            f"the router's bias does not have {experts} values",
-        )
+        for name, values in (("bias", self.bias), ("list of scales", self.expert_scales)):
+            require(
+                values is None or values.shape == (experts,),
+                f"the router's {name} does not have {experts} values",
+            )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,13 +61,13 @@ class Experts(Node):
 
     `gate` and `up` are [experts, hidden, x.width], `down` is [experts, width, hidden], and each
     bias is [experts, its matrix's rows]. `logits` has a column for each expert. A token with a NaN
-    among its scores gets NaN.
+    among its scores gets NaN. Without a `gate`, an expert is down(activation(up(x))).
     """
 
     x: Node
     logits: Node
     router: Router
-    gate: Tensor
+    gate: Tensor | None
     up: Tensor
     down: Tensor
     activation: Gate
@@ -76,10 +78,13 @@ class Experts(Node):
     def __post_init__(self) -> None:
         self.router.check(self.count)
         require(self.activation in get_args(Gate), f"there is no gate {self.activation!r}")
+        require(
+            self.gate is not None or self.activation != "clamped", "clamped experts need a gate"
+        )
         for tensor in self.matrices:
             require(len(tensor.shape) == 3, f"tensor {tensor.name} is not a stack of matrices")
         inward, outward = (self.hidden, self.x.width), (self.width, self.hidden)
-        sizes = (inward, inward, outward)
+        sizes = [inward] * (len(self.matrices) - 1) + [outward]
         for tensor, bias, size in zip(self.matrices, self.biases, sizes, strict=True):
             shape = (self.count, *size)
             require(
@@ -101,15 +106,15 @@ class Experts(Node):
 
     @property
     def hidden(self) -> int:
-        return self.gate.shape[1]
+        return self.matrices[0].shape[1]
 
     @property
     def matrices(self) -> tuple[Tensor, ...]:
-        return self.gate, self.up, self.down
+        return (self.gate, self.up, self.down) if self.gate else (self.up, self.down)
 
     @property
     def biases(self) -> tuple[Floats | None, ...]:
-        return self.gate_bias, self.up_bias, self.down_bias
+        return (self.gate_bias, self.up_bias, self.down_bias)[-len(self.matrices) :]
 
     @property
     def cost(self) -> Cost:

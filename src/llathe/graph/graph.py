@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llathe.graph.attention import Attention
-from llathe.graph.ops import Embed, Node, SelectRows
-from llathe.graph.state import State
+from llathe.graph.attention import Attention, SharedAttention
+from llathe.graph.ops import Embed, Node, SelectRows, require
+from llathe.graph.state import Recurrent, State
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +31,11 @@ class Graph:
             selected[node] = SelectRows(node) if node in on_all_rows else replace(node, **inputs)
         return cls(tuple(_in_order([selected[logits]])))
 
+    def __post_init__(self) -> None:
+        for index, node in enumerate(self.nodes):
+            if isinstance(node, SharedAttention):
+                require(node.owner in self.nodes[:index], "a layer shares no earlier one's cache")
+
     @property
     def logits(self) -> Node:
         return self.nodes[-1]
@@ -39,6 +44,11 @@ class Graph:
     def states(self) -> list[State]:
         """What its layers keep for each sequence."""
         return [node.state for node in self.nodes if node.state]
+
+    @property
+    def slot_bytes(self) -> int:
+        """One sequence's recurrent state, of all layers."""
+        return sum(state.bytes for state in self.states if isinstance(state, Recurrent))
 
     @property
     def attentions(self) -> list[Attention]:

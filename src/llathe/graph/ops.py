@@ -12,7 +12,7 @@ from llathe.formats.tensor import Floats, Tensor
 from llathe.graph.cost import Cost
 from llathe.graph.state import State
 
-Activation = Literal["silu", "gelu"]
+Activation = Literal["silu", "gelu", "sigmoid", "relu_squared"]
 """`gelu` is the tanh form, which is the one that the supported families were trained with."""
 
 
@@ -87,6 +87,7 @@ class Norm(Node):
     """RMS norm, or layer norm if `centered`, of each run of len(weight) columns.
 
     A weight as wide as the input normalizes whole rows; one of a head's size, each head.
+    With `groups`, a run is that many equal parts, each normalized by itself.
     """
 
     x: Node
@@ -94,6 +95,7 @@ class Norm(Node):
     epsilon: float
     bias: Floats | None = None
     centered: bool = False
+    groups: int = 1
 
     def __post_init__(self) -> None:
         shape = self.weight.shape
@@ -102,6 +104,15 @@ class Norm(Node):
             f"a norm of shape {list(shape)} does not fit an input that is {self.x.width} wide",
         )
         require(self.bias is None or self.bias.shape == shape, "a norm's bias has the wrong shape")
+        require(
+            self.groups > 0 and shape[0] % self.groups == 0,
+            f"a norm of size {shape[0]} does not divide into {self.groups} groups",
+        )
+
+    @property
+    def size(self) -> int:
+        """The columns that share a mean and a variance."""
+        return len(self.weight) // self.groups
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -211,6 +222,26 @@ class Concatenate(Node):
     @cached_property
     def width(self) -> int:
         return self.left.width + self.right.width
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slice(Node):
+    """scale * x[:, start:stop]."""
+
+    x: Node
+    start: int
+    stop: int
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(
+            0 <= self.start < self.stop <= self.x.width,
+            f"columns {self.start} to {self.stop} are not in a row of width {self.x.width}",
+        )
+
+    @cached_property
+    def width(self) -> int:
+        return self.stop - self.start
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,5 +1,6 @@
 """What an operator keeps for a sequence from one step to the next."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -34,6 +35,10 @@ class Recurrent:
     """float32 of a fixed shape, which every token updates."""
 
     shape: tuple[int, ...]
+
+    @property
+    def bytes(self) -> int:
+        return 4 * math.prod(self.shape)
 
 
 State = Paged | Recurrent

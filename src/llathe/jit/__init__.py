@@ -1,7 +1,16 @@
 """The kernel language: Python that is traced into machine code. See `variants` for an example."""
 
 from llathe.jit.control import loop, repeat, spans, tiles, when
-from llathe.jit.functions import LOG2_E, exp2, from_bfloat, nearest, sigmoid, tanh, to_bfloat
+from llathe.jit.functions import (
+    LOG2_E,
+    exp2,
+    from_bfloat,
+    nearest,
+    sigmoid,
+    softplus,
+    tanh,
+    to_bfloat,
+)
 from llathe.jit.isa import TIERS, best_tier, find_tier, plain_tier, select_tier
 from llathe.jit.memory import (
     Atomic,
@@ -118,6 +127,7 @@ __all__ = [
     "select",
     "select_tier",
     "sigmoid",
+    "softplus",
     "spans",
     "square_root",
     "stack_array",

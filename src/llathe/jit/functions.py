@@ -36,6 +36,16 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp2(minimum(96, x * -LOG2_E)))
 
 
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x)). With e = exp(-|x|), log(1 + e) is the series of 2 * atanh(e / (2 + e))."""
+    small = exp2(abs(x) * -LOG2_E)
+    ratio = small / (2 + small)
+    series = multiply_add(ratio * ratio, 2 / 15, 2 / 13)
+    for power in range(11, 0, -2):
+        series = multiply_add(series, ratio * ratio, 2 / power)
+    return multiply_add(series, ratio, select(x < 0, 0, x))
+
+
 def tanh(x: Value) -> Value:
     """tanh, from the sigmoid, or from its series near zero, where that form would cancel."""
     square = x * x

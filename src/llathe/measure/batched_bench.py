@@ -56,7 +56,7 @@ def batched_bench(setup: Setup, workloads: Sequence[Workload]) -> Iterator[Recor
     pages = max(
         work.sequences * pages_for(work.prompt + work.generated, size) for work in workloads
     )
-    with Rig(setup, backend, context, pages) as rig:
+    with Rig(setup, backend, context, pages, max(work.sequences for work in workloads)) as rig:
         for work in workloads:
             # Kernels are compiled when a shape is first seen, so every shape runs once untimed.
             _time(rig, replace(work, generated=1), work.page_tables(size), size)

@@ -22,8 +22,11 @@ class Demand:
 
     def prompt_products(self, start: int, count: int) -> int:
         """For `count` tokens from position `start` on, with logits for the last."""
-        spans = [SpanRows(0, count, start, 0)]
+        spans = {
+            "tokens": SpanRows(0, count, start, 0),
+            "outputs": SpanRows(0, 1, start + count - 1, 0),
+        }
         return sum(
-            times * cost.multiply_adds(count if rows == "tokens" else 1, spans)
+            times * cost.multiply_adds(spans[rows].length, [spans[rows]])
             for (cost, rows), times in self._costs.items()
         )

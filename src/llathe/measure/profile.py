@@ -45,7 +45,7 @@ def profile(setup: Setup, workloads: Sequence[Workload], repetitions: int = 3) -
         yield from rig.prompts(tables[: work.sequences], work.depth, work.prompt)
         yield from rig.decodes(tables[: work.sequences], work.depth + work.prompt, work.generated)
 
-    with Rig(setup, backend, context, pages * sequences) as rig:
+    with Rig(setup, backend, context, pages * sequences, sequences) as rig:
         filled = 0
         for work in workloads:
             rig.time(rig.prompts(tables, filled, work.depth - filled))

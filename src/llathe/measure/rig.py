@@ -11,7 +11,7 @@ from llathe import models
 from llathe.backends import Backend, InterruptedStepError, Settings, open_backend
 from llathe.backends.program import Timing
 from llathe.engine.loading import read_checkpoint
-from llathe.graph import Batch, Span
+from llathe.graph import Batch, Slots, Span
 from llathe.measure.demand import Demand
 from llathe.measure.describe import Weights, build, processor_name
 
@@ -36,9 +36,11 @@ class Setup:
 class Rig:
     """`fields` describes the machine, the model and the settings under llama-bench's names."""
 
-    def __init__(self, setup: Setup, backend: Backend, context: int, pages: int) -> None:
+    def __init__(
+        self, setup: Setup, backend: Backend, context: int, pages: int, sequences: int = 1
+    ) -> None:
         step = min(setup.batch, setup.ubatch)
-        settings = Settings(context, pages, step, setup.compute, setup.kv)
+        settings = Settings(context, pages, step, setup.compute, setup.kv, sequences)
         checkpoint = read_checkpoint(setup.source, setup.quant, progress=True)
         architecture, weights = models.build(checkpoint, context), Weights.of(checkpoint)
         commit, number = build()
@@ -72,11 +74,12 @@ class Rig:
         """Full steps that add `count` tokens to each page table, with logits for its last one."""
         spans: list[Span] = []
         room = step = self._program.settings.max_tokens
-        for table in tables:
+        for slot, table in enumerate(tables):
             position, end = start, start + count
             while position < end:
                 tokens = self._random.choices(self._vocabulary, k=min(room, end - position))
-                spans.append(Span(tokens, position, table, int(position + len(tokens) == end)))
+                outputs = int(position + len(tokens) == end)
+                spans.append(Span(tokens, position, table, outputs, slots=Slots(slot)))
                 position += len(tokens)
                 room -= len(tokens)
                 if not room:

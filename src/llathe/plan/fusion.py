@@ -41,7 +41,7 @@ class _Planner:
     def feeds_only_matmuls(self, node: Node) -> bool:
         """Whether it is a norm of whole rows, which its users can apply as they load."""
         kinds = {type(user) for user in self._users[node]}
-        whole_rows = isinstance(node, Norm) and len(node.weight) == node.width
+        whole_rows = isinstance(node, Norm) and node.size == node.width
         return whole_rows and bool(kinds) and kinds <= {Linear, GatedLinear, Experts}
 
     def feeds_only_a_sum(self, node: Node) -> bool:

@@ -9,6 +9,7 @@ from llathe.backends.cpu.kernels.rows import stride_of
 from llathe.backends.cpu.step import Step
 from llathe.formats.tensor import Floats, Tensor
 from llathe.graph import Cache, Cost, Rotary
+from llathe.graph.batch import Integers
 from llathe.jit import Kernel, Variant
 from llathe.plan import Buffer
 
@@ -39,7 +40,15 @@ class CacheLayer:
     offset: int
 
 
-Argument = int | Buffer | Weights | CacheLayer | Rotary | Floats
+@dataclass(frozen=True)
+class StateLayer:
+    """A layer's part of the first slot of recurrent state."""
+
+    offset: int
+    slot_bytes: int
+
+
+Argument = int | Buffer | Weights | CacheLayer | StateLayer | Rotary | Floats | Integers
 
 
 class Launch(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from typing import Literal
 
 import numpy as np
@@ -51,6 +52,29 @@ class Once(ByRow):
     def launch(self, step: Step) -> Launch:
         launch = super().launch(step)
         return launch._replace(items=min(launch.items, 1))
+
+
+@dataclass(frozen=True)
+class ByHead(Launcher):
+    """A kernel with a recurrent state. An item is one of a sequence's `heads`."""
+
+    variant: Variant
+    heads: int
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.variant.kernel
+
+    def launch(self, step: Step) -> Launch:
+        # The longest go first, so that no thread starts one when the others are nearly done.
+        sequences = sorted(step.batch.segments, key=lambda own: -sum(x.length for x in own))
+        arguments = {
+            "segments": step.address([segment for own in sequences for segment in own]),
+            "segment_starts": step.address([0, *accumulate(map(len, sequences))]),
+        }
+        decoding = step.batch.rows["tokens"] == len(sequences)
+        items = len(sequences) * self.heads
+        return Launch(self.variant, items, arguments, UNLIMITED if decoding else 1)
 
 
 @dataclass(frozen=True)
@@ -168,12 +192,14 @@ class RotateAndCache(Launcher):
     variant: Variant
     kv_heads: int
     cache: Cache
+    rows: Rows
 
     kernel = attention.rotate_and_cache
 
     def launch(self, step: Step) -> Launch:
-        rows, positions = step.batch.rows["tokens"], step.address(step.batch.positions)
-        pages = step.address(step.batch.written_pages(self.cache, PAGE_SIZE))
+        batch, rows = step.batch, step.batch.rows[self.rows]
+        own = batch.positions if self.rows == "tokens" else batch.positions[batch.outputs]
+        positions, pages = map(step.address, (own, batch.written_pages(self.cache, PAGE_SIZE)))
         arguments = {"rows": rows, "positions": positions, "page_numbers": pages}
         return Launch(self.variant, rows * self.kv_heads, arguments)
 
@@ -185,16 +211,17 @@ class Attend(Launcher):
     variant: Variant
     heads: attention.Heads
     shape: AttentionShape
+    rows: Rows
 
     @property
     def kernel(self) -> Kernel:
         return self.variant.kernel
 
     def launch(self, step: Step) -> Launch:
-        tasks = step.tasks(self.heads, self.shape)
+        tasks = step.tasks(self.heads, self.shape, self.rows)
         items = tasks.number * self.heads.kv_heads
         arguments = {
-            "rows": step.batch.rows["tokens"],
+            "rows": step.batch.rows[self.rows],
             "tasks": tasks.address,
             "page_tables": step.address(step.batch.pages_in(self.shape.cache)),
             "split_pages": tasks.split_pages,

@@ -2,14 +2,24 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
-from llathe.backends.cpu.calls import Argument, ByteBuffer, CacheLayer, Call, Launcher, Weights
+from llathe.backends.cpu.calls import (
+    Argument,
+    ByteBuffer,
+    CacheLayer,
+    Call,
+    Launcher,
+    StateLayer,
+    Weights,
+)
 from llathe.backends.cpu.kernels import attention, packing, rows
 from llathe.backends.cpu.kernels.activations import Activations
 from llathe.backends.cpu.kernels.cache import HeadPage
 from llathe.backends.cpu.launchers import Attend, ByRow, Matmul, MatmulBlocking, RotateAndCache
+from llathe.backends.cpu.recurrence import lower_convolution, lower_scan, state_bytes
 from llathe.backends.cpu.stacks import Stack, lower_experts, lower_head_linear
 from llathe.backends.cpu.weights import Packing
 from llathe.backends.program import Settings
@@ -19,6 +29,7 @@ from llathe.graph import (
     Attention,
     Cache,
     Concatenate,
+    Convolution,
     Embed,
     Experts,
     GatedLinear,
@@ -28,7 +39,10 @@ from llathe.graph import (
     Multiply,
     Norm,
     ScaleByPosition,
+    Scan,
     SelectRows,
+    SharedAttention,
+    Slice,
     SoftCap,
 )
 from llathe.jit import Kernel, Tier
@@ -36,7 +50,9 @@ from llathe.plan import AttentionShape, Buffer, Stage, plan
 
 
 class Lowering:
-    """`calls` compute `logits`. `page_bytes` has the size of a page in each cache that is used."""
+    """`calls` compute `logits`. `page_bytes` has the size of a page in each cache that is used,
+    and `slot_bytes` is that of a sequence's recurrent state.
+    """
 
     def __init__(self, graph: Graph, settings: Settings, tier: Tier) -> None:
         self._settings, self._tier = settings, tier
@@ -46,6 +62,11 @@ class Lowering:
             cache, head = node.state.cache, HeadPage.of(node, settings.kv)
             self._layers[node] = layer = CacheLayer(cache, self.page_bytes.get(cache, 0))
             self.page_bytes[cache] = layer.offset + node.kv_heads * head.bytes
+
+        recurrent = [node for node in graph.nodes if isinstance(node, Convolution | Scan)]
+        *offsets, self.slot_bytes = [0, *accumulate(map(state_bytes, recurrent))]
+        layers = (StateLayer(offset, self.slot_bytes) for offset in offsets)
+        self._states = dict(zip(recurrent, layers, strict=True))
 
         self.calls: list[Call] = []
         self._matmul_inputs: dict[tuple[Buffer, Norm | None, Activations, int], Buffer] = {}
@@ -73,11 +94,21 @@ class Lowering:
                 self.calls += lower_head_linear(stage, node, self._stack(node.weight))
             case Experts():
                 stacks = list(map(self._stack, node.matrices, node.biases))
-                x, sides = stage.inputs["x"], stacks[:2]
+                x, sides = stage.inputs["x"], stacks[:-1]
                 prepared = [self._matmul_input(x, stage.norm, side.blocking) for side in sides]
                 self.calls += lower_experts(stage, node, stacks, prepared)
             case Attention():
                 self._attention(stage, node)
+            case SharedAttention():
+                self._attention(stage, node.owner)
+            case Convolution():
+                self.calls.append(lower_convolution(self._tier, stage, node, self._states[node]))
+            case Scan():
+                self.calls.append(lower_scan(self._tier, stage, node, self._states[node]))
+            case Slice():
+                launcher = self._by_row(stage, rows.slice_columns, whole=node.x.width)
+                scale = np.array([node.scale], np.float32)
+                self._call(stage, launcher, start=node.start, scale=scale, **stage.inputs)
             case Add() | Multiply():
                 launcher = self._by_row(stage, rows.combine, multiply=isinstance(node, Multiply))
                 self._call(stage, launcher, **stage.inputs)
@@ -151,6 +182,8 @@ class Lowering:
         return self._matmul_inputs[key]
 
     def _attention(self, stage: Stage, node: Attention) -> None:
+        """`node` owns the cache, which the stage writes only if it is that same node's."""
+        kind = stage.out.rows
         shape, page = AttentionShape.of(node), HeadPage.of(node, self._settings.kv)
         heads = attention.Heads(
             shape.kv_heads, shape.group, page, node.soft_cap, node.sinks is not None
@@ -161,15 +194,17 @@ class Lowering:
         layer: dict[str, Argument] = {"cache": self._layers[node]}
         layer["page_bytes"] = self.page_bytes[shape.cache]
         variant = attention.rotate_and_cache.specialize(
-            self._tier, heads=heads, rotation=rotation, scale=node.scale
+            self._tier, heads=heads, rotation=rotation, scale=node.scale, caches=stage.node is node
         )
-        queries = Buffer("tokens", node.width)
+        queries = Buffer(kind, node.queries.width)
         arguments = {"table": node.rotary or 0, **stage.inputs, **layer, "out": queries}
         self.calls.append(
-            Call("rope_cache", RotateAndCache(variant, shape.kv_heads, shape.cache), arguments)
+            Call(
+                "rope_cache", RotateAndCache(variant, shape.kv_heads, shape.cache, kind), arguments
+            )
         )
         attend, merge = (
-            Attend(kernel.specialize(self._tier, heads=heads), heads, shape)
+            Attend(kernel.specialize(self._tier, heads=heads), heads, shape, kind)
             for kernel in (attention.attend, attention.merge_pages)
         )
         sinks: Argument = 0 if node.sinks is None else node.sinks.astype(np.float32)
@@ -179,5 +214,7 @@ class Lowering:
 
 def _normalization(node: Norm) -> tuple[rows.Normalization, Floats]:
     parameters = [node.weight] if node.bias is None else [node.weight, node.bias]
-    norm = rows.Normalization(len(node.weight), node.epsilon, node.centered, node.bias is not None)
+    norm = rows.Normalization(
+        node.size, node.epsilon, node.centered, node.bias is not None, node.groups
+    )
     return norm, np.array(parameters, np.float32)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from llathe.backends.cpu.calls import Argument, CacheLayer, Weights, row_bytes
+from llathe.backends.cpu.calls import Argument, CacheLayer, StateLayer, Weights, row_bytes
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
 from llathe.backends.cpu.kernels.worker import Column
 from llathe.backends.cpu.lowering import Lowering
@@ -52,10 +52,10 @@ class CpuProgram(Program):
                 memory.calls, table, starts, ends, strict=True
             ):
                 if row[Column.ITEMS]:
-                    size = cost.bytes(batch.spans, value_bytes)
+                    size = cost.bytes(batch.spans_of(rows), value_bytes)
                     if row[Column.COUNT_ADDRESS]:
                         size *= int(row[Column.ITEMS] // row[Column.ITEMS_PER_COUNT])
-                    products = cost.multiply_adds(batch.rows[rows], batch.spans)
+                    products = cost.multiply_adds(batch.rows[rows], batch.spans_of(rows))
                     timings.append(Timing(name, start, end - start, size, products, operands))
             return timings
 
@@ -113,6 +113,8 @@ class _Memory:
         for cache, size in lowering.page_bytes.items():
             spread(memory := reserve(settings.pages * size, "the KV cache"))
             self.pages[cache] = memory.reshape(settings.pages, size)
+        # A slot of zeros comes first, as slot -1. It is only ever read, and so takes no memory.
+        spread(slots := reserve((1 + settings.slots) * lowering.slot_bytes, "recurrent states"))
         partials = reserve(PARTIAL_BYTES, "attention", huge=False)
         rotaries = {value for value in arguments if isinstance(value, Rotary)}
         self.angles = {rotary: _Angles(rotary, settings.context) for rotary in rotaries}
@@ -133,6 +135,8 @@ class _Memory:
                     array = matrices[value.tensor][value.offset :]
                 case CacheLayer():
                     array = self.pages[value.cache][0, value.offset :]
+                case StateLayer():
+                    array = slots[value.slot_bytes + value.offset :]
                 case Rotary():
                     array = self.angles[value].values
             self._arrays.append(array)

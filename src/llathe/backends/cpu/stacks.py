@@ -65,9 +65,9 @@ class Stack:
 def lower_experts(
     stage: Stage, node: Experts, stacks: Sequence[Stack], prepared: Sequence[Buffer]
 ) -> Iterator[Call]:
-    """`stacks` are the gate, up and down. `prepared` has the inputs of the first two."""
-    (gate, up, down), used, kind = stacks, node.router.used, stage.out.rows
-    tier = gate.blocking.tier
+    """`stacks` are any gate, up and down. `prepared` has the inputs of all but the last."""
+    (*inward, down), used, kind = stacks, node.router.used, stage.out.rows
+    tier = down.blocking.tier
     chosen, slots, weights = (ByteBuffer(kind, size * used) for size in (8, 8, 4))
     groups = ByteBuffer(kind, Group.list_bytes(used))
 
@@ -88,6 +88,8 @@ def lower_experts(
     rule, bias = routing.Routing.of(node.router, node.count), node.router.bias
     bias = np.zeros(node.count, np.float32) if bias is None else bias.astype(np.float32)
     arguments: dict[str, Argument] = {"logits": stage.inputs["logits"], "bias": bias}
+    scales = np.ones(node.count) if node.router.expert_scales is None else node.router.expert_scales
+    arguments["scales"] = (node.router.scale * scales).astype(np.float32)
     arguments |= {"chosen": chosen, "weights": weights}
     launcher = ByRow(routing.route.specialize(tier, rule=rule), kind)
     yield Call("route", launcher, arguments, outputs=("chosen", "weights"))
@@ -97,11 +99,11 @@ def lower_experts(
 
     hidden = for_slots(node.hidden)
     inputs = [ByteBuffer(kind, used * x.width) for x in prepared]
-    yield scatter(gate, prepared[0], inputs[0])
-    if node.gate.type == node.up.type:
-        yield multiply([gate, up], inputs[0], hidden, node.activation)
+    yield scatter(inward[0], prepared[0], inputs[0])
+    if inward[0].tensor.type == node.up.type:
+        yield multiply(inward, inputs[0], hidden, node.activation)
     else:
-        left, right = for_slots(node.hidden), for_slots(node.hidden)
+        (gate, up), left, right = inward, for_slots(node.hidden), for_slots(node.hidden)
         yield scatter(up, prepared[1], inputs[1])
         yield multiply([gate], inputs[0], left)
         yield multiply([up], inputs[1], right)
@@ -133,16 +135,17 @@ def lower_head_linear(stage: Stage, node: HeadLinear, stack: Stack) -> Iterator[
 
 
 def _multiply(
-    sides: Sequence[Stack], kind: Rows, per_row: int, gate: Gate | None, **buffers: Buffer
+    sides: Sequence[Stack], kind: Rows, per_row: int, activation: Gate | None, **buffers: Buffer
 ) -> Call:
     """The grouped matmul of one stack, or of a gate and its `up`. Without `groups`, by heads."""
+    gated = len(sides) == 2
     first, packing, blocking = sides[0], sides[0].packing, sides[0].blocking
     (count, height, columns), routed = first.tensor.shape, "groups" in buffers
     tensors, pairs = [side.padded() for side in sides], packing.panels * len(sides) // 2
     biased = any(side.bias is not None for side in sides)
     arguments: dict[str, Argument] = {
         "first": Weights(tensors[0]),
-        "second": Weights(tensors[-1], 0 if gate else packing.bytes // 2),
+        "second": Weights(tensors[-1], 0 if gated else packing.bytes // 2),
         "matrix_bytes": packing.bytes,
         "pairs": pairs,
         "slices": blocking.slices,
@@ -150,10 +153,10 @@ def _multiply(
         "bias": np.hstack([side.padded_bias() for side in sides]) if biased else 0,
         "stride": stride_of(height if routed else buffers["out"].width),
     }
-    each = Matmul(blocking, kind, pairs, gate, gated=bool(gate))
+    each = Matmul(blocking, kind, pairs, activation, gated)
     size = sum(side.tensor.nbytes for side in sides)
     return Call(
-        tensor_role(first.tensor) + "_up" * bool(gate),
+        tensor_role(first.tensor) + "_up" * gated,
         GroupedMatmul(each, count, per_row, routed),
         arguments | buffers,
         Cost(size // count if routed else size, len(sides) * per_row * height * columns),

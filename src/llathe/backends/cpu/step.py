@@ -6,7 +6,7 @@ import numpy as np
 
 from llathe.backends.cpu.kernels.attention import Heads
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
-from llathe.graph import Batch
+from llathe.graph import Batch, Rows, SpanRows
 from llathe.jit import address_of
 from llathe.plan import AttentionShape, query_tiles
 
@@ -29,20 +29,22 @@ class Step:
     def __init__(self, batch: Batch, threads: int, partials: int) -> None:
         self.batch, self.threads, self.partials = batch, threads, partials
         self._arrays: list[Any] = []
-        self._tasks: dict[AttentionShape, Tasks] = {}
+        self._tasks: dict[tuple[AttentionShape, Rows], Tasks] = {}
 
     def address(self, values: Any) -> int:
         self._arrays.append(array := np.ascontiguousarray(values, np.int64))
         return address_of(array)
 
-    def tasks(self, heads: Heads, shape: AttentionShape) -> Tasks:
-        if shape not in self._tasks:
-            self._tasks[shape] = self._divide(heads, shape)
-        return self._tasks[shape]
+    def tasks(self, heads: Heads, shape: AttentionShape, kind: Rows) -> Tasks:
+        if (shape, kind) not in self._tasks:
+            self._tasks[shape, kind] = self._divide(heads, shape, self.batch.spans_of(kind))
+        return self._tasks[shape, kind]
 
-    def _divide(self, heads: Heads, shape: AttentionShape) -> Tasks:
+    def _divide(self, heads: Heads, shape: AttentionShape, spans: list[SpanRows]) -> Tasks:
+        if not spans:
+            return Tasks(0, 0, 0, 0)
         group = shape.group
-        tiles = query_tiles(self.batch.spans, shape, heads.task_tokens * group, PAGE_SIZE)
+        tiles = query_tiles(spans, shape, heads.task_tokens * group, PAGE_SIZE)
         # The longest go first, so that no thread starts one when the others are nearly done.
         tiles.sort(key=lambda tile: -tile.queries * tile.page_count)
         tasks = [

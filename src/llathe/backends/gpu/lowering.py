@@ -89,6 +89,10 @@ class Lowering:
         match node := stage.node:
             case Embed():
                 self._embed(node, stage.out)
+            case Norm() if node.groups > 1:
+                raise _unsupported("norms by groups")
+            case Linear() | GatedLinear() if node.activation not in ACTIVATIONS:
+                raise _unsupported(f"{node.activation} activation")
             case Norm():
                 self._norm(node, inputs["x"], stage.out)
             case Linear() | GatedLinear():

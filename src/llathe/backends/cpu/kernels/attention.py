@@ -122,10 +122,11 @@ def rotate_and_cache(
     heads: Heads,
     rotation: Rotation,
     scale: float,
+    caches: bool,
 ) -> None:
     """Apply RoPE, and append keys and values to the KV cache.
 
-    An item is a token's KV head: cache its key and value, and write its queries to `out`.
+    An item is a token's KV head: write its queries to `out` and, if `caches`, its key and value.
     """
     size, kv_width = heads.size, heads.kv_heads * heads.size
     scale *= 1 / heads.soft_cap if heads.soft_cap else LOG2_E
@@ -138,6 +139,8 @@ def rotate_and_cache(
             query = queries.view(f32, stride_of(kv_width * heads.group))[token]
             target = out.view(f32, heads.group, size)[item, member]
             rotation.apply(query[(head * heads.group + member) * size], angles, target, size, scale)
+        if not caches:
+            continue
         source, source_value = (
             x.view(f32, stride_of(kv_width))[token, head * size]
             for x in (keys, keys if heads.page.latent_size else values)

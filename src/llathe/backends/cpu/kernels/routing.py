@@ -40,20 +40,19 @@ OUT, FIRST = -(2**31), 2**31 - 1
 
 @dataclass(frozen=True)
 class Routing:
-    """A `Router` for so many `experts`, without its bias, so that layers share a kernel."""
+    """A `Router` for so many `experts`, without its arrays, so that layers share a kernel."""
 
     experts: int
     used: int
     softmax: bool
     renormalize: bool
-    scale: float
     groups: int
     groups_used: int
     group_leaders: int
 
     @classmethod
     def of(cls, router: Router, experts: int) -> "Routing":
-        weighing = (router.scoring == "softmax", router.renormalize, router.scale)
+        weighing = (router.scoring == "softmax", router.renormalize)
         grouping = (router.groups, router.groups_used, router.group_leaders)
         return cls(experts, router.used, *weighing, *grouping)
 
@@ -93,7 +92,14 @@ class _Ranking:
 
 @kernel
 def route(
-    work: Work, logits: Pointer, bias: Pointer, chosen: Pointer, weights: Pointer, *, rule: Routing
+    work: Work,
+    logits: Pointer,
+    bias: Pointer,
+    scales: Pointer,
+    chosen: Pointer,
+    weights: Pointer,
+    *,
+    rule: Routing,
 ) -> None:
     """An item is a token. It gets its experts, i64 [rule.used], and their f32 weights."""
     scores, merits = (work.scratch(f32, rule.experts) for _ in range(2))
@@ -114,7 +120,8 @@ def route(
             total.value += weight
         for choice in loop(rule.used):
             weight = own[choice].load()
-            own[choice].store((weight / total.value if rule.renormalize else weight) * rule.scale)
+            scale = scales.view(f32)[chosen.view(i64, rule.used)[token, choice].load()].load()
+            own[choice].store((weight / total.value if rule.renormalize else weight) * scale)
 
 
 def _score(logits: Pointer, scores: Pointer, rule: Routing) -> None:

@@ -21,6 +21,7 @@ from llathe.jit import (
     loop,
     minimum,
     multiply_add,
+    select,
     sigmoid,
     spans,
     square_root,
@@ -48,6 +49,10 @@ def activate(activation: Gate | None, x: Value) -> Value:
         case "gelu":
             # (1 + tanh(y)) / 2 is sigmoid(2 y).
             return x * sigmoid(2 * math.sqrt(2 / math.pi) * x * multiply_add(x * x, 0.044715, 1))
+        case "sigmoid":
+            return sigmoid(x)
+        case "relu_squared":
+            return select(x < 0, 0, x * x)
         case "clamped":
             x = minimum(GATE_LIMIT, x)
             return x * sigmoid(GATE_SLOPE * x)
@@ -63,16 +68,17 @@ def gated_product(activation: Gate | None, gate: Value, up: Value) -> Value:
 
 @dataclass(frozen=True)
 class Normalization:
-    """RMSNorm over `size` columns, or LayerNorm if `centered`."""
+    """RMSNorm over `size` columns, or LayerNorm if `centered`. Its weight spans `groups` such."""
 
     size: int
     epsilon: float
     centered: bool
     biased: bool
+    groups: int = 1
 
     def apply(self, x: Pointer, parameters: Pointer, out: Pointer) -> None:
-        """`parameters` is the weight and, if `biased`, the bias: f32 [2, size]."""
-        weight, bias = (parameters.view(f32, self.size)[i] for i in range(2))
+        """`parameters` is the weight and, if `biased`, the bias: f32 [2, groups * size]."""
+        weight, bias = (parameters.view(f32, self.groups * self.size)[i] for i in range(2))
         mean = self._mean(x, lambda value: value) if self.centered else constant(f32, 0)
         variance = self._mean(x, lambda value: (value - mean) * (value - mean))
         scale = 1 / square_root(variance + self.epsilon)
@@ -94,7 +100,8 @@ def normalize(
     x, out = x.view(f32, stride_of(width)), out.view(f32, stride_of(width))
     for row in work.items():
         for column in loop(0, width, norm.size):
-            norm.apply(x[row, column], parameters, out[row, column])
+            own = parameters.view(f32)[column % (norm.groups * norm.size)]
+            norm.apply(x[row, column], own, out[row, column])
 
 
 @kernel
@@ -179,6 +186,17 @@ def concatenate(
                 source = x.view(f32, stride_of(heads * step))[row, head * step]
                 for column, lanes in spans(size, WIDE):
                     target[offset + column].store(source[column].load(lanes))
+
+
+@kernel
+def slice_columns(
+    work: Work, x: Pointer, start: Value, scale: Pointer, out: Pointer, *, width: int, whole: int
+) -> None:
+    """out = scale * x[:, start : start + width], where `x` is `whole` columns wide."""
+    x, out = x.view(f32, stride_of(whole)), out.view(f32, stride_of(width))
+    for row in work.items():
+        for column, lanes in spans(width, WIDE):
+            out[row, column].store(x[row, start + column].load(lanes) * scale.view(f32).load())
 
 
 @kernel
