@@ -28,7 +28,7 @@ from llathe.engine.jobs import Job
 from llathe.engine.loading import read_checkpoint, weight_bytes
 from llathe.engine.options import Options, flag, whole_number
 from llathe.engine.requests import Completion, Generate, Logits, Score, Token
-from llathe.engine.state.sizing import cache_budget, pool_size
+from llathe.engine.state.sizing import cache_budget, pool_size, slot_count
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
 from llathe.text import load_tokenizer
@@ -78,11 +78,13 @@ def load(
     tokenizer = load_tokenizer(checkpoint, splitter=splitter)
     graph = architecture.graph
     settings = replace(settings, context=architecture.context)
-    pages = pool_size(graph, settings, backend.page_size, weight_bytes(checkpoint))
-    program = backend.compile(graph, replace(settings, pages=pages))
+    weights = weight_bytes(checkpoint)
+    pages = pool_size(graph, settings, backend.page_size, weights)
+    budget = cache_budget(graph, settings, backend.page_size, cache_mib, weights)
+    settings = replace(settings, pages=pages, slots=slot_count(graph, budget, weights))
+    program = backend.compile(graph, settings)
     vocabulary = graph.logits.width
     max_outputs = max(1, LOGIT_BYTES_PER_STEP // (4 * vocabulary))
-    budget = cache_budget(graph, settings, backend.page_size, cache_mib)
     engine = Engine(program, tokenizer, vocabulary, max_outputs, budget)
     return Model(engine, backend.name, backend.threads, architecture.notes)
 

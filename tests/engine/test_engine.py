@@ -19,6 +19,7 @@ from llathe.engine.jobs import Scoring
 from llathe.engine.options import Options
 from llathe.engine.requests import Completion, Generate, Score
 from llathe.engine.scheduling.watchdog import GRACE_SECONDS
+from llathe.engine.state.pools import Budget
 from llathe.engine.state.sizing import cache_budget, pool_size, usable_memory
 from llathe.engine.stream import Stream
 from llathe.models import open_checkpoint
@@ -64,7 +65,7 @@ def program(checkpoint):
 def engine(checkpoint, program, monkeypatch):
     # Load must not shrink chunks.
     monkeypatch.setattr("llathe.engine.scheduling.chunking.STEP_SECONDS", 1e6)
-    engine = Engine(program, load_tokenizer(checkpoint), len(TOKENS), MAX_OUTPUTS, PAGES)
+    engine = Engine(program, load_tokenizer(checkpoint), len(TOKENS), MAX_OUTPUTS, Budget(PAGES))
     with closing(engine):
         yield engine
 
@@ -430,7 +431,8 @@ def test_the_pool_fits_the_memory_but_never_less_than_a_context(checkpoint):
 
 def test_the_cache_budget_is_in_mebibytes_and_modest_by_default(checkpoint):
     graph, settings = models.build(checkpoint).graph, Settings(context=1000, pages=1)
-    assert [cache_budget(graph, settings, 128, mib) for mib in (0, 3, None)] == [0, 96, 128]
+    budgets = [cache_budget(graph, settings, 128, mib, 0) for mib in (0, 3, None)]
+    assert budgets == [Budget(0), Budget(96), Budget(128)]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

@@ -6,16 +6,30 @@ from random import Random
 import pytest
 
 from llathe.engine.scheduling.scheduler import MAX_PREFILLS, Scheduler, Sequence
+from llathe.engine.state import snapshots
 from llathe.engine.state.pages import PagePool
+from llathe.engine.state.pools import WindowedSnapshotPool
+from llathe.engine.state.snapshots import SnapshotPool, slots_needed
 from llathe.engine.state.windows import MARGIN_PAGES, WindowedPagePool
+from llathe.graph import Batch
 
 PAGE, CONTEXT = 4, 40
+TURN_END = 2
 
 
 class Rig:
-    def __init__(self, pages=100, budget=100, max_tokens=8, max_outputs=8, window=None):
-        sizes = (pages, PAGE, budget)
-        self.pool = WindowedPagePool(*sizes, window, 5) if window else PagePool(*sizes)
+    def __init__(
+        self, pages=100, budget=100, max_tokens=8, max_outputs=8, window=None, recurrent=None
+    ):
+        """`recurrent` is how many sequences may run, and how many snapshots may be kept."""
+        sizes = (pages, PAGE, budget, *((window, 5) if window else ()))
+        self.recurrent, self.states = recurrent, {}
+        if recurrent:
+            limits = {"slots": slots_needed(*recurrent), "snapshots": recurrent[1]}
+            kind = WindowedSnapshotPool if window else SnapshotPool
+            self.pool = kind(*sizes, **limits, turn_ends={TURN_END})
+        else:
+            self.pool = (WindowedPagePool if window else PagePool)(*sizes)
         self.scheduler = Scheduler(self.pool, max_tokens, max_outputs)
         self.window, self.cache, self.window_cache = window, {}, {}
 
@@ -44,6 +58,12 @@ class Rig:
                 for p in range(max(0, span.position + 1 - window), len(texts[sequence])):
                     page = cache[getattr(span, table)[p // PAGE]]
                     assert page[p % PAGE] == texts[sequence][: p + 1]
+        if self.recurrent and schedule:
+            Batch.of(list(schedule.values())).check_slots(slots_needed(*self.recurrent))
+            for sequence, span in schedule.items():
+                text = texts[sequence]
+                assert not span.position or self.states[span.slots.source] == text[: span.position]
+                self.states |= {slot: not interrupted and text[:p] for p, slot in span.slots.saves}
         return schedule
 
     def step(self, chunk=8):
@@ -72,6 +92,18 @@ class Rig:
         for page in tree:
             tree += page.children
         assert Counter(tree) == Counter(page for page in (*users, *pool._cached) if page.tokens)
+        assert all(p.siblings == sorted(p.siblings, key=lambda p: p.tokens) for p in tree)
+        if self.recurrent:
+            assert set(pool._progress) <= {id(each.pages) for each in self.scheduler.running}
+            current = Counter(own.current for own in pool._progress.values() if own.current)
+            states = {*current, *pool._snapshots.values()}
+            assert all(state.users == current[state] for state in states)
+            writing = {slot for own in pool._progress.values() for slot in own.saves.values()}
+            slots = [state.slot for state in states if state.slot not in writing]
+            slots += [*writing, *pool._free_slots]
+            assert sorted(slots) == list(range(slots_needed(*self.recurrent)))
+            assert len(pool._snapshots) <= self.recurrent[1]
+            assert {page for page, _ in pool._snapshots} == set(pool._tail_lengths) <= {None, *tree}
         if self.window:
             tables = (sequence.pages for sequence in self.scheduler.running)
             holders = Counter(page for table in tables for page in table[table.first_window_page :])
@@ -83,12 +115,16 @@ class Rig:
             assert sorted(numbers) == list(range(len(numbers))) and len(numbers) <= pool.size
 
 
-@pytest.mark.parametrize("seed", range(400))
-def test_random_arrivals_cancellations_drafts_and_interrupts_in_a_tiny_pool(seed):
+@pytest.mark.parametrize("seed", range(600))
+def test_random_arrivals_cancellations_drafts_and_interrupts_in_a_tiny_pool(seed, monkeypatch):
+    """Over pages, windows, recurrent state, and all of them at once."""
+    for name, value in {"INTERVAL": 10, "PROMPT_TAIL": 4, "MIN_FORK_GAIN": 2}.items():
+        monkeypatch.setattr(snapshots, name, value)
     random = Random(seed)
     limits = [random.randint(*r) for r in ((10, 16), (0, 12), (1, 24), (1, 7))]
     window = random.randint(1, 12) if seed % 2 else None
-    rig, (_, _, max_tokens, max_outputs) = Rig(*limits, window), limits
+    recurrent = (random.randint(1, 5), random.randint(0, 12)) if seed % 4 > 1 else None
+    rig, (_, _, max_tokens, max_outputs) = Rig(*limits, window, recurrent), limits
     texts, futures, owed, arrivals = [[]], {}, {}, 14
     for _ in range(3000):
         while arrivals and random.random() < 0.3:
@@ -269,6 +305,63 @@ def test_windows_never_take_more_memory_than_whole_caches_would(seed):
         rig.finish(tokens)
         longest = max(longest, len(tokens))
     assert len(rig.cache) + 5 * len(rig.window_cache) <= 6 * (budget + longest // PAGE + 2)
+
+
+def recurrent_rig(kept=24):
+    return Rig(pages=20000, budget=10000, max_tokens=512, recurrent=(4, kept))
+
+
+def turn(random, length):
+    return [*random.choices(range(3, 99), k=length - 1), TURN_END]
+
+
+def answer(rig, prompt, length=0):
+    """The tokens that a request computes of its prompt, before it makes `length` more."""
+    sequence = rig.add(prompt)
+    while sequence.pending:
+        rig.step(512)
+        sequence.tokens += [7] * (
+            not sequence.pending and len(sequence.tokens) < len(prompt) + length
+        )
+    rig.scheduler.remove(sequence)
+    return len(prompt) - sequence.cached
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """The mock cache takes a long prompt's length squared."""
+    monkeypatch.setattr(Rig, "run", lambda rig, chunk: rig.scheduler.schedule(chunk))
+
+
+def test_a_conversation_that_drops_its_answers_spares_the_snapshots_of_another(unchecked):
+    rig, random = recurrent_rig(kept=12), Random(0)
+    other, chat = turn(random, 100) + turn(random, 100), []
+    answer(rig, [*other, 0, 1])
+    for _ in range(30):
+        added = 100 + 50 * bool(chat)
+        chat += turn(random, 100)
+        assert answer(rig, [*chat, 0, 1], 9) == added + 2
+        chat += turn(random, 50)
+    assert answer(rig, [*other, 0, 1]) == 2
+    assert answer(rig, [*chat[:3000], 0, 1]) == 3002 - 2048
+
+
+def test_an_answer_that_is_sent_back_as_it_was_is_not_computed_again(unchecked):
+    rig, prompt = recurrent_rig(), turn(Random(0), 99)
+    answer(rig, prompt, 50)
+    assert answer(rig, [*prompt, *[7] * 50, 8, 8]) == 2
+
+
+def test_a_shared_start_without_turns_is_computed_at_most_twice(unchecked):
+    rig, start = recurrent_rig(), list(range(3, 903))
+    assert [answer(rig, start + [-n] * 100) for n in range(4)] == [1000, 1000, 100, 100]
+
+
+def test_a_prompt_that_outgrows_the_budget_keeps_snapshots_all_along(unchecked):
+    rig, prompt = recurrent_rig(kept=8), list(range(3, 3 + 20 * 1024))
+    answer(rig, prompt)
+    resumed = [rig.pool.match(prompt[:end])[1] for end in range(0, len(prompt), 1024)]
+    assert max(1024 * n - at for n, at in enumerate(resumed)) < 4 * 1024
 
 
 def test_repeating_a_request_keeps_no_second_copy():

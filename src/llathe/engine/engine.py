@@ -17,7 +17,7 @@ from llathe.engine.scheduling.chunking import SOLO_CHUNK_FACTOR, ChunkSizer
 from llathe.engine.scheduling.scheduler import Scheduler
 from llathe.engine.scheduling.time_slicing import TimeSlicer
 from llathe.engine.scheduling.watchdog import RETRY_SECONDS, Watchdog
-from llathe.engine.state.windows import make_pool
+from llathe.engine.state.pools import Budget, make_pool
 from llathe.engine.status import Counters, Progress, Status
 from llathe.engine.stream import Stream
 from llathe.engine.validation import check_request
@@ -32,7 +32,7 @@ class Engine:
     """Runs requests on `program` with continuous batching, and owns it.
 
     The program's logits are `vocabulary` wide. A step returns at most `max_outputs` rows of them,
-    and the prefix cache may keep `cache_budget` pages.
+    and the prefix cache keeps within `cache_budget`.
 
     Callers only put jobs in the inbox and wait on queues, where Ctrl-C reaches them at once. The
     scheduler belongs to the engine's thread, which starts with the first request. Engines that are
@@ -45,7 +45,7 @@ class Engine:
         tokenizer: Tokenizer,
         vocabulary: int,
         max_outputs: int,
-        cache_budget: int,
+        cache_budget: Budget,
     ) -> None:
         self.tokenizer, self.vocabulary = tokenizer, vocabulary
         self.context = program.settings.context
@@ -59,8 +59,8 @@ class Engine:
 
     def _reset(self) -> None:
         settings = self._program.settings
-        sizes = (settings.pages, self._program.page_size, self._cache_budget)
-        self._pool = make_pool(self._program.states, *sizes)
+        sizes = (settings, self._program.page_size, self._cache_budget)
+        self._pool = make_pool(self._program.states, *sizes, self.tokenizer.end_tokens)
         self._scheduler = Scheduler(self._pool, settings.max_tokens, self._max_outputs)
         self._chunk_sizer, self._watchdog = (
             ChunkSizer(settings.max_tokens),

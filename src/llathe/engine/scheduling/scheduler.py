@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from llathe.engine.state.pages import PagePool, PageTable, pages_for
+from llathe.engine.state.snapshots import MAX_DRAFT_SLOTS
 from llathe.graph import Span
 
 MAX_PREFILLS = 32
@@ -12,7 +13,7 @@ MIN_SHARED_PREFIX = 16
 """A prompt is deferred for a step while another computes this many tokens of its prefix, or all
 that it has left. It then finds them in the prefix cache.
 """
-MAX_SPECULATIVE_STEP = 6
+MAX_SPECULATIVE_STEP = 1 + MAX_DRAFT_SLOTS
 """Drafts fill a step up to this many tokens, which the CPU multiplies in one pass."""
 
 
@@ -91,8 +92,13 @@ class Scheduler:
         """The next step: a token for each decoding sequence, and up to `chunk` tokens of prefill.
         If there is no prefill, draft tokens fill the step instead.
 
-        A schedule that is never committed does no harm.
+        A schedule that is never committed does no harm, though a sequence whose recurrent state it
+        was to update goes back to a snapshot.
         """
+        for sequence in self.running:
+            if self.pool.has_lost_state(sequence.pages):
+                self.pool.abandon(sequence.pages)
+                sequence.computed = 0
         if self.waiting:
             self._admit()
         # Rows of logits go to the oldest sequences first, so that none starves.
@@ -123,7 +129,8 @@ class Scheduler:
         """Move waiting sequences to `running`, in order, while there are pages for their tokens."""
         spare = self.pool.available - sum(self._pages_needed(sequence) for sequence in self.running)
         prompts = sum(sequence.pending > 1 for sequence in self.running)
-        for _ in range(min(len(self.waiting), MAX_PREFILLS - prompts)):
+        seats = self.pool.max_sequences - len(self.running)
+        for _ in range(min(len(self.waiting), MAX_PREFILLS - prompts, seats)):
             spare -= self._pages_needed(self.waiting[0])
             if spare < 0:
                 return
@@ -208,4 +215,5 @@ def _span(sequence: Sequence, stop: int, pool: PagePool) -> Span:
     tokens += sequence.draft[: max(0, stop - len(sequence.tokens))]
     pages = [page.number for page in sequence.pages]
     outputs = max(0, stop - sequence.next_output)
-    return Span(tokens, sequence.computed, pages, outputs, pool.window_table(sequence.pages))
+    slots = pool.slots(sequence.pages, sequence.tokens, sequence.computed, stop)
+    return Span(tokens, sequence.computed, pages, outputs, pool.window_table(sequence.pages), slots)

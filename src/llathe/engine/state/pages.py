@@ -5,7 +5,13 @@ position that has been recorded is never written again, so a full page can be sh
 can be copied. Only the bookkeeping is here: the keys and values are the back end's.
 """
 
+from bisect import bisect_left, insort
 from dataclasses import dataclass, field
+from operator import attrgetter
+
+from llathe.graph.batch import FIRST_SLOT, Slots
+
+_TOKENS = attrgetter("tokens")
 
 
 def pages_for(positions: int, page_size: int) -> int:
@@ -21,16 +27,18 @@ class Page:
     ref_count: int = 1
     tokens: list[int] = field(default_factory=list)
     siblings: list["Page"] = field(default_factory=list, repr=False)
-    """Its parent's children, itself among them, once it holds tokens."""
+    """Its parent's children, itself among them, once it holds tokens. They are in the order of
+    their tokens, so that a look-up is a bisection."""
     children: list["Page"] = field(default_factory=list, repr=False)
 
 
 class PageTable(list[Page]):
-    """A sequence's pages, in order, with what only sliding windows need to know of it."""
+    """A sequence's pages, in order, with what only windows and snapshots need to know of it."""
 
     prompt_length = 0
-    fork = 0
-    """The position at which it parts from a cached prefix that had lost its window, or 0."""
+    fork = resumed = 0
+    """Where it parts from a cached prefix that could be resumed only at an earlier position, and
+    that position. Both are 0 if there was no such prefix."""
     first_window_page = 0
     """The index of the first entry whose window page it still references."""
 
@@ -43,6 +51,9 @@ class PagePool:
     `copies` and `window_copies` are the (from, to) page copies that the next step must make, in
     order, before anything else.
     """
+
+    max_sequences = 2**31
+    """That may run at once."""
 
     def __init__(self, pages: int, page_size: int, budget: int) -> None:
         self.size, self.page_size, self._budget = pages, page_size, budget
@@ -65,6 +76,18 @@ class PagePool:
         """The table for sliding-window layers, if the model has any."""
         return None
 
+    def slots(self, table: PageTable, tokens: list[int], start: int, stop: int) -> Slots:
+        """Take the slots for a span, if the model has recurrent layers. Any positions past the end
+        of `tokens` are a draft's.
+        """
+        return FIRST_SLOT
+
+    def has_lost_state(self, table: PageTable) -> bool:
+        """Give back the slots of a span that was never recorded. Return whether that span may have
+        overwritten the sequence's only state.
+        """
+        return False
+
     def grow(self, table: PageTable, positions: int) -> bool:
         """Extend a table to hold `positions`, or take nothing and return False."""
         missing = pages_for(positions, self.page_size) - len(table)
@@ -75,14 +98,19 @@ class PagePool:
         return True
 
     def match(self, tokens: list[int]) -> tuple[list[Page], int]:
-        """The pages that hold the longest cached prefix of `tokens`, and that prefix's length."""
+        """The pages of the longest prefix of `tokens` that can be resumed, and its length."""
+        return self._longest_prefix(tokens)
+
+    def _longest_prefix(self, tokens: list[int]) -> tuple[list[Page], int]:
         path, length, candidates = [], 0, self._roots
         while candidates and length % self.page_size == 0:
             wanted = tokens[length : length + self.page_size]
-            counts = [_common_length(page.tokens, wanted) for page in candidates]
+            place = bisect_left(candidates, wanted, key=_TOKENS)
+            nearest = candidates[max(0, place - 1) : place + 1]
+            counts = [_common_length(page.tokens, wanted) for page in nearest]
             if not (count := max(counts)):
                 break
-            path.append(candidates[counts.index(count)])
+            path.append(nearest[counts.index(count)])
             length, candidates = length + count, path[-1].children
         return path, length
 
@@ -94,39 +122,46 @@ class PagePool:
         writing it.
         """
         path, length = self.match(tokens)
+        while length > computed and self._must_copy(path, length) and not self._has_room(path):
+            path, length = self.match(tokens[: length - length % self.page_size])
+        if (shared := self._longest_prefix(tokens)[1]) > max(length, computed, table.fork):
+            table.fork, table.resumed = shared, max(length, computed)
         if length <= computed:
             return computed
-        last, part = path[-1], length % self.page_size
-        # A page that is not full has one writer, who may only add to it.
-        if copied := part and (last.ref_count or len(last.tokens) > part):
-            path.pop()
+        copied = path.pop() if self._must_copy(path, length) else None
         for page in path:
             page.ref_count += 1
             self._cached.pop(page, None)
-        self.release(table)
+        self.abandon(table)
         self._attach(table, path, length)
         if copied:
-            if not self.available:
-                return length - part
-            self._append_copy(table, last)
-            self.record(table, tokens, length - part, length)
+            self._append_copy(table, copied)
+            self._enter(table, tokens, length - length % self.page_size, length)
         return length
 
     def record(self, table: PageTable, tokens: list[int], start: int, stop: int) -> None:
         """Enter `tokens[start:stop]` in the prefix tree, now that their pages hold them."""
+        self._enter(table, tokens, start, stop)
+
+    def _enter(self, table: PageTable, tokens: list[int], start: int, stop: int) -> None:
         size = self.page_size
         for index in range(start // size, pages_for(stop, size)):
             page = table[index]
-            if not page.tokens:
-                page.siblings = table[index - 1].children if index else self._roots
-                page.siblings.append(page)
+            if page.tokens:
+                _unlink(page)
+            page.siblings = table[index - 1].children if index else self._roots
             page.tokens += tokens[index * size + len(page.tokens) : min(stop, (index + 1) * size)]
+            insort(page.siblings, page, key=_TOKENS)
             # With two identical pages, a match would have to search below both.
             if len(page.tokens) == size and (duplicate := _duplicate_of(page)):
                 table[index] = duplicate
                 self._merge(page, duplicate)
 
     def release(self, table: PageTable) -> None:
+        """Empty the table of a sequence that ends or is preempted."""
+        self.abandon(table)
+
+    def abandon(self, table: PageTable) -> None:
         """Empty a table, from its end, so that no page is evicted before its children."""
         while table:
             page = table.pop()
@@ -143,6 +178,15 @@ class PagePool:
         while self._cached:
             self._evict()
         self._freed.sort(reverse=True)
+
+    def _must_copy(self, path: list[Page], length: int) -> bool:
+        """A page that is not full has one writer, who may only add to it."""
+        part = length % self.page_size
+        return part > 0 and (path[-1].ref_count > 0 or len(path[-1].tokens) > part)
+
+    def _has_room(self, path: list[Page]) -> bool:
+        """Whether a page is left for a copy of the last, once the others are in use."""
+        return self.available > sum(not page.ref_count for page in path[:-1])
 
     def _attach(self, table: PageTable, path: list[Page], length: int) -> None:
         """Fill an empty table with shared pages, to go on from position `length`."""
@@ -174,15 +218,20 @@ class PagePool:
 
     def _free(self, page: Page) -> None:
         if page.tokens:
-            page.siblings.remove(page)
+            _unlink(page)
         self._freed.append(page.number)
 
 
 def _duplicate_of(page: Page) -> Page | None:
     """A sibling whose tokens start with all of this page's, which makes this one redundant."""
-    count = len(page.tokens)
-    others = (other for other in page.siblings if other is not page)
+    count, place = len(page.tokens), bisect_left(page.siblings, page.tokens, key=_TOKENS)
+    others = (other for other in page.siblings[place : place + 2] if other is not page)
     return next((other for other in others if other.tokens[:count] == page.tokens), None)
+
+
+def _unlink(page: Page) -> None:
+    siblings = page.siblings
+    del siblings[siblings.index(page, bisect_left(siblings, page.tokens, key=_TOKENS))]
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

@@ -6,10 +6,8 @@ resumed only where the whole window before it is still there.
 """
 
 from collections import Counter
-from collections.abc import Sequence
 
 from llathe.engine.state.pages import Page, PagePool, PageTable, pages_for
-from llathe.graph import Cache, Paged, State, Window
 
 MARGIN_PAGES = 2
 """Kept before the window too, so that an edit near a sequence's end finds its own window."""
@@ -17,18 +15,6 @@ OUT_OF_WINDOW_FRACTION = 0.25
 """Of the budget, for the window pages that are at no resume point."""
 SPARE_WINDOWS = 4
 """The most whole windows that the cache keeps beyond its budget."""
-
-
-def make_pool(states: Sequence[State], pages: int, page_size: int, budget: int) -> PagePool:
-    """The pool for a model whose layers keep `states`."""
-    if not (windows := [state.size for state in states if isinstance(state, Window)]):
-        return PagePool(pages, page_size, budget)
-    sizes: Counter[Cache] = Counter()
-    for state in states:
-        if isinstance(state, Paged):
-            sizes[state.cache] += state.elements_per_token
-    ratio = sizes[Cache.WINDOW] / max(1, sizes[Cache.FULL])
-    return WindowedPagePool(pages, page_size, budget, max(windows), ratio)
 
 
 class WindowedPagePool(PagePool):
@@ -70,13 +56,6 @@ class WindowedPagePool(PagePool):
                 path, length = path[:index], index * self.page_size
         return path, length
 
-    def reuse(self, table: PageTable, tokens: list[int], computed: int) -> int:
-        """Also note where the prefix would have reached if its window had been cached."""
-        shared = super().match(tokens)[1]
-        if shared > (length := super().reuse(table, tokens, computed)):
-            table.fork = shared
-        return length
-
     def record(self, table: PageTable, tokens: list[int], start: int, stop: int) -> None:
         """Also give back the pages that the window has left."""
         super().record(table, tokens, start, stop)
@@ -85,11 +64,11 @@ class WindowedPagePool(PagePool):
             table.first_window_page += 1
             self._grow_budgets(table.first_window_page)
 
-    def release(self, table: PageTable) -> None:
+    def abandon(self, table: PageTable) -> None:
         for index in reversed(range(table.first_window_page, len(table))):
             self._unref(table, index, at_resume_point=True)
         table.first_window_page = 0
-        super().release(table)
+        super().abandon(table)
 
     def clear_cache(self) -> None:
         super().clear_cache()
