@@ -64,8 +64,9 @@ def translate_config(path: Path, model_types: ModelTypes) -> Translation:
     tied = config.flag("tie_word_embeddings", False) or whole.flag("tie_word_embeddings", False)
     predicting = config.integer("num_nextn_predict_layers", 0, least=0, most=MOST_LAYERS)
     notes = [PREDICTION_HEAD_NOTE] if predicting else []
-    if "vision_config" in whole:
-        notes.append("the vision tower is skipped: only the text model is loaded")
+    for tower in ("vision", "audio"):
+        if f"{tower}_config" in whole:
+            notes.append(f"the {tower} tower is skipped: only the text model is loaded")
     head = range(layers, layers + predicting)
     return Translation(
         architecture, model_type, keys, vectors, tied, quantization, head, tuple(notes)
@@ -106,6 +107,7 @@ def _text_model(config: Fields, model_types: ModelTypes) -> tuple[str, ModelType
     names = model_type.config_names
     renamed = {usual: config.get(key) for key, usual in names.items() if key in config}
     config = Fields({**DEFAULTS, **model_type.defaults, **config.values, **renamed}, config.where)
+    config = Fields({**config.values, **model_type.adjust_config(config)}, config.where)
     config.choice("hidden_act", model_type.activations, model_type.activations[0])
     for flag, supported in {**FIXED_FLAGS, **model_type.fixed_flags}.items():
         if config.flag(flag, supported) != supported:

@@ -34,6 +34,8 @@ class ModelType:
     """Config keys that are named differently, each with Llama's name for it."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """transformers' defaults, for the keys that published configs leave out."""
+    adjust_config: Callable[[Fields], Mapping[str, Any]] = field(default=lambda config: {})
+    """Returns config values to add or replace, where Llama's meaning takes more than a new name."""
     fixed_flags: Mapping[str, bool] = field(default_factory=dict)
     """Config flags that change results, each with the only value that the graph supports."""
     layer_norm: bool = False

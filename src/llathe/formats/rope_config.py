@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from llathe.formats.fields import Fields
 from llathe.formats.tensor import Floats
 
-ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "su")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "su", "proportional")
+UNROTATED = 1e30
+"""A divisor that leaves a pair no frequency to speak of."""
 SHARED_KEYS = ("rope_theta", "partial_rotary_factor")
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
@@ -47,6 +49,12 @@ def translate_rope(config: Fields, head_size: int) -> tuple[dict[str, Any], dict
     elif kind == "llama3":
         frequencies = base ** -(np.arange(0, dimensions, 2) / dimensions)
         vectors["rope_freqs.weight"] = _llama3_factors(rope, frequencies * original / math.tau)
+    elif kind == "proportional":
+        # The first pairs rotate, at the frequencies that they would have if all of them did.
+        rotated = np.arange(head_size // 2) < dimensions // 2
+        divisors = np.where(rotated, rope.number("factor", 1), UNROTATED)
+        vectors["rope_freqs.weight"] = np.asarray(divisors, np.float32)
+        keys["dimension_count"] = head_size
     keys["scaling.original_context_length"] = original
     return {f"rope.{key}": value for key, value in keys.items()}, vectors
 

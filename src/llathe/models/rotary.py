@@ -29,7 +29,7 @@ def rotary(
     """
     settings = model.settings
     base = settings.number("rope.freq_base", 10000, least=2)
-    frequencies = _frequencies(model, base)
+    frequencies = _frequencies(settings, "rope.dimension_count", model.head_size, base)
     frequencies /= _stored_factors(model, len(frequencies))
     scale = settings.number("rope.scaling.attn_factor", 1)
 
@@ -43,10 +43,15 @@ def rotary(
     return Rotary(tuple(frequencies.tolist()), interleaved, scale)
 
 
-def window_rotary(model: Transformer) -> Rotary:
-    """The RoPE of sliding-window layers, which has its own base and no scaling."""
+def window_rotary(model: Transformer, head_size: int | None = None) -> Rotary:
+    """The RoPE of sliding-window layers, which has its own base and no scaling.
+
+    `head_size` is theirs, where it differs from the other layers'.
+    """
     base = model.settings.number("rope.freq_base_swa", 10000, least=2)
-    return Rotary(tuple(_frequencies(model, base).tolist()), interleaved=False)
+    key = "rope.dimension_count_swa" if head_size else "rope.dimension_count"
+    frequencies = _frequencies(model.settings, key, head_size or model.head_size, base)
+    return Rotary(tuple(frequencies.tolist()), interleaved=False)
 
 
 def yarn_magnitude(model: Transformer, mscale: float) -> float:
@@ -61,11 +66,11 @@ def _scaling(settings: Fields) -> tuple[str, float]:
     return kind, settings.number("rope.scaling.factor", older_factor, least=0) or 1
 
 
-def _frequencies(model: Transformer, base: float) -> Doubles:
-    size = model.head_size
-    dimensions = model.settings.integer("rope.dimension_count", size, least=2, most=size)
+def _frequencies(settings: Fields, key: str, size: int, base: float) -> Doubles:
+    """`key` gives how many of a head's `size` columns rotate."""
+    dimensions = settings.integer(key, size, least=2, most=size)
     if dimensions % 2:
-        model.settings.refuse("rope.dimension_count", "even")
+        settings.refuse(key, "even")
     return base ** -(np.arange(0, dimensions, 2, dtype=np.float64) / dimensions)
 
 
