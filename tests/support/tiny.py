@@ -122,7 +122,8 @@ def write_tiny_gguf(
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, values in weights.items():
         if values is not None:
-            kind = gguf.GGMLQuantizationType[type if values.ndim == 2 else "F32"]
+            is_matrix = values.ndim == 2 and "conv" not in name
+            kind = gguf.GGMLQuantizationType[type if is_matrix else "F32"]
             writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
     first = writer.format_shard_names(Path(path))[0]
     writer.write_header_to_file()

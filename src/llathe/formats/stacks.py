@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llathe.errors import ModelError
 from llathe.formats.tensor import Bytes, Tensor, TensorType
@@ -58,6 +59,25 @@ def alternate_rows(tensor: Tensor) -> tuple[Tensor, Tensor]:
         return Tensor(tensor.name, tensor.type, (count, rows // 2, columns), source)
 
     return every_other(0), every_other(1)
+
+
+def gather_rows(name: str, tensor: Tensor, rows: NDArray[np.integer]) -> Tensor:
+    """The matrix of these `rows`, in this order. Each run of neighbours is one read."""
+
+    def source(start: int, stop: int) -> Bytes:
+        if start == stop:
+            return tensor.read(0, 0)
+        wanted = rows[start:stop]
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+        return np.concatenate([tensor.read(int(run[0]), int(run[-1]) + 1) for run in runs])
+
+    return Tensor(name, tensor.type, (len(rows), tensor.columns), source)
+
+
+def grouped_rows(rows: int, *sizes: int) -> list[NDArray[np.integer]]:
+    """Each part's row numbers, where parts of these `sizes` follow one another, group by group."""
+    groups = np.arange(rows).reshape(-1, sum(sizes))
+    return [part.ravel() for part in np.split(groups, np.cumsum(sizes[:-1]), axis=1)]
 
 
 def reshaped(tensor: Tensor, *sizes: int) -> Tensor:

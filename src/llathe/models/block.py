@@ -1,11 +1,12 @@
 """One decoder layer, with the attention and the MLPs that most families share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from llathe.errors import ModelError
-from llathe.graph import Activation, Attention, GatedLinear, Node, Rotary
+from llathe.graph import Activation, Attention, GatedLinear, Linear, Multiply, Node, Rotary
+from llathe.models.projections import split_groups
 
 if TYPE_CHECKING:
     from llathe.models.transformer import Transformer
@@ -23,6 +24,21 @@ class Block:
 
     def has(self, name: str) -> bool:
         return self.model.has(self.named(name))
+
+    def count(self, key: str, default: int | None = None) -> int:
+        """A setting that is one number or a list of one for each layer. It may be 0."""
+        if (counts := self.model.by_layer(key)) is None:
+            return self.model.settings.integer(key, default, least=0)
+        return counts[self.index]
+
+    @property
+    def heads(self) -> int:
+        return self.count("attention.head_count")
+
+    @property
+    def kv_heads(self) -> int:
+        """0 in the layers of a hybrid that have no attention."""
+        return self.count("attention.head_count_kv", self.heads)
 
     def rms_norm(self, x: Node, name: str) -> Node:
         return self.model.rms_norm(x, self.named(name))
@@ -55,22 +71,31 @@ class Block:
         scale: float | None = None,
         soft_cap: float = 0,
         sinks: bool = False,
+        gated: bool = False,
         adjust_queries: Callable[[Node], Node] | None = None,
     ) -> Node:
-        """Self-attention with its QKV and output projections: [rows, width] to [rows, width]."""
+        """Self-attention with its QKV and output projections: [rows, width] to [rows, width].
+
+        If `gated`, a gate follows each head's query, and its sigmoid multiplies the head's result.
+        """
         model, size = self.model, self.model.head_size
         if model.settings.integer("attention.value_length", size) != size:
             model.settings.refuse("attention.value_length", f"{size}, as for keys")
-        queries, keys, values = self._project(x)
+        queries: Node
+        keys: Node
+        queries, keys, values = projections = self._project(x, 2 if gated else 1)
+        if gated:
+            queries, gate = split_groups(projections[0], size, size)
         if qk_norm:
             queries = model.rms_norm(queries, self.named("attn_q_norm"), size)
             keys = model.rms_norm(keys, self.named("attn_k_norm"), size)
         if adjust_queries:
             queries = adjust_queries(queries)
         scale = model.settings.number("attention.scale", scale or size**-0.5)
-        scores = model.vector(self.named("attn_sinks.weight"), model.heads) if sinks else None
+        scores = model.vector(self.named("attn_sinks.weight"), self.heads) if sinks else None
         y = Attention(queries, keys, values, size, scale, rotary, window, soft_cap or None, scores)
-        return model.linear(y, self.named("attn_output"), model.width)
+        result = Multiply(y, replace(gate, activation="sigmoid")) if gated else y
+        return model.linear(result, self.named("attn_output"), model.width)
 
     def mlp(self, x: Node, activation: Activation) -> Node:
         """down(activation(up(x)))."""
@@ -96,10 +121,11 @@ class Block:
         hidden = GatedLinear(x, gate, up, activation)
         return model.linear(hidden, self.named(f"ffn_down{suffix}"), model.width)
 
-    def _project(self, x: Node) -> list[Node]:
+    def _project(self, x: Node, query_parts: int = 1) -> list[Linear]:
         """Queries, keys and values, from three matrices or from one fused QKV matrix."""
         model, fused = self.model, self.named("attn_qkv")
-        heads = {"attn_q": model.heads, "attn_k": model.kv_heads, "attn_v": model.kv_heads}
+        queries, keys = query_parts * self.heads, self.kv_heads
+        heads = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
         widths = {self.named(name): count * model.head_size for name, count in heads.items()}
         if not model.has(f"{fused}.weight"):
             return [model.linear(x, name, width) for name, width in widths.items()]

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from llathe.errors import ModelError, RequestError
 from llathe.formats.checkpoint import PREDICTION_HEAD_NOTE, Checkpoint
 from llathe.formats.fields import Fields
@@ -28,8 +30,8 @@ class Transformer:
         if self._prediction_blocks:
             self.notes.append(PREDICTION_HEAD_NOTE)
         self.width = settings.integer("embedding_length")
-        self.heads = settings.integer("attention.head_count")
-        self.kv_heads = settings.integer("attention.head_count_kv", self.heads)
+        self.heads = self._largest("attention.head_count")
+        self.kv_heads = self._largest("attention.head_count_kv", self.heads)
         usual_size = self.width // self.heads
         self.head_size = settings.integer("attention.key_length", usual_size, most=4096)
         self.has_experts = settings.integer("expert_count", 0, least=0) > 0
@@ -42,6 +44,23 @@ class Transformer:
             raise RequestError(f"context must be a whole number from 1 to 2**31, not {context!r}")
         if self.context > trained:
             self.notes.append(f"a context of {context} is past the model's own {trained}")
+
+    def by_layer(self, key: str, kinds: tuple[type, ...] = (int,)) -> list[int] | None:
+        """The setting's value for each layer, or None if the file does not give it as a list."""
+        if not isinstance(values := self.settings.get(key, 0), list | np.ndarray):
+            return None
+        # A list may or may not cover the prediction head.
+        length = self.depth if len(values) == self.depth else self._prediction_blocks.stop
+        values = self.settings.array(key, kinds, length)[: self.depth]
+        if not all(0 <= value < 2**31 for value in values):
+            self.settings.refuse(key, f"a list of whole numbers from 0 to {2**31 - 1}")
+        return values
+
+    def _largest(self, key: str, default: int | None = None) -> int:
+        """A count, of which the file may give one for each layer."""
+        if (counts := self.by_layer(key)) is None:
+            return self.settings.integer(key, default)
+        return max(counts) or self.settings.refuse(key, "positive for some layer")
 
     def has(self, name: str) -> bool:
         return name in self.checkpoint.tensors
@@ -97,11 +116,11 @@ class Transformer:
 
     def linear(
         self, x: Node, name: str, width: int | None = None, activation: Activation | None = None
-    ) -> Node:
+    ) -> Linear:
         weight = self.tensor(f"{name}.weight", width, x.width)
         return Linear(x, weight, self.bias(name, weight.rows), activation)
 
-    def fused_linear(self, x: Node, name: str, *widths: int) -> list[Node]:
+    def fused_linear(self, x: Node, name: str, *widths: int) -> list[Linear]:
         """Projections of these `widths`, whose rows follow one another in one matrix."""
         weight = self.tensor(f"{name}.weight", sum(widths), x.width)
         bias = self.bias(name, weight.rows)
