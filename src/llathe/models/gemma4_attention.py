@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from llathe.graph import Attention, Node, Norm, SharedAttention
+from llathe.graph import Attention, Linear, Node, Norm, SharedAttention
 from llathe.models.block import Block
 from llathe.models.rotary import rotary, window_rotary
 from llathe.models.transformer import Transformer
@@ -44,14 +44,13 @@ class AttentionLayers:
         model, slides = block.model, bool(self._slides[block.index])
         size, rotation = self._heads[slides]
         caches = block.index < self.first_shared
-        queries, *keys_and_values = _project(block, x, size, caches)
-        queries = model.rms_norm(queries, block.named("attn_q_norm"), size)
+        projections = _project(block, x, size, caches)
+        queries = model.rms_norm(projections[0], block.named("attn_q_norm"), size)
         y: Node
         if caches:
-            keys, values = keys_and_values
-            keys = model.rms_norm(keys, block.named("attn_k_norm"), size)
+            keys = model.rms_norm(projections[1], block.named("attn_k_norm"), size)
             epsilon = model.settings.number("attention.layer_norm_rms_epsilon")
-            values = Norm(values, np.ones(size, np.float32), epsilon)
+            values = Norm(projections[2], np.ones(size, np.float32), epsilon)
             window = self._window if slides else None
             y = self._owners[slides] = Attention(queries, keys, values, size, 1, rotation, window)
         else:
@@ -61,10 +60,10 @@ class AttentionLayers:
         return model.linear(y, block.named("attn_output"), model.width)
 
 
-def _project(block: Block, x: Node, size: int, caches: bool) -> list[Node]:
+def _project(block: Block, x: Node, size: int, caches: bool) -> list[Linear]:
     """Queries and, if the layer `caches` them, keys and values. Some layers' values are keys."""
     model = block.model
-    query_width, key_width = model.heads * size, block.kv_heads * size
+    query_width, key_width = block.heads * size, block.kv_heads * size
     if block.has("attn_qkv.weight"):
         return model.fused_linear(x, block.named("attn_qkv"), query_width, key_width, key_width)
     queries = model.linear(x, block.named("attn_q"), query_width)

@@ -22,6 +22,8 @@ class Transformer:
         self.settings = settings = Fields(checkpoint.metadata, str(checkpoint.path), f"{family}.")
         self.notes = list(checkpoint.notes)
         self.used: set[str] = set()
+        self.ignored: set[str] = set()
+        """Tensors that a file may hold to no effect, and that need no note."""
 
         # The count includes any blocks of a multi-token prediction head, which come last.
         blocks = settings.integer("block_count")
@@ -72,7 +74,8 @@ class Transformer:
             match = re.match(r"blk\.(\d{1,9})\.", name)
             return match is not None and int(match[1]) in self._prediction_blocks
 
-        return [n for n in self.checkpoint.tensors if n not in self.used and not predicts(n)]
+        known = self.used | self.ignored
+        return [n for n in self.checkpoint.tensors if n not in known and not predicts(n)]
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """The tensor `name`, which must have `shape`; None stands for any size."""
