@@ -17,7 +17,7 @@ from llathe.engine.loading import read_checkpoint
 from llathe.engine.state.sizing import usable_memory
 from llathe.errors import LlatheError, RequestError
 from llathe.formats.checkpoint import Checkpoint
-from llathe.graph import Experts, GatedLinear, Linear
+from llathe.graph import Attention, Experts, GatedLinear, Linear, Recurrent, SharedAttention
 from llathe.measure.describe import (
     Weights,
     active_weights,
@@ -89,8 +89,10 @@ def _machine() -> Facts:
 
 def _model(checkpoint: Checkpoint, architecture: models.Architecture, settings: Settings) -> Facts:
     graph, weights = architecture.graph, Weights.of(checkpoint)
-    attention = graph.attentions[0]
-    activated = (n for n in graph.nodes if isinstance(n, GatedLinear | Linear) and n.activation)
+    attention = next(iter(graph.attentions), None)
+    # A sigmoid is attention's output gate, and not an MLP's activation.
+    linears = (node for node in graph.nodes if isinstance(node, GatedLinear | Linear))
+    activated = (node for node in linears if node.activation not in (None, "sigmoid"))
     mixtures = [node for node in graph.nodes if isinstance(node, Experts)]
     routed = max(mixtures, key=lambda node: node.count, default=None)
     # A shared expert with a gate of its own is a mixture of one.
@@ -101,15 +103,17 @@ def _model(checkpoint: Checkpoint, architecture: models.Architecture, settings: 
         "family": architecture.family,
         "parameters": weights.count,
         "active_parameters": active_count,
-        "layers": len(graph.attentions),
+        "layers": architecture.layers,
+        "attention_layers": sum(isinstance(n, Attention | SharedAttention) for n in graph.nodes),
+        "recurrent_layers": sum(isinstance(state, Recurrent) for state in graph.states),
         "width": graph.nodes[0].width,
         "mlp_width": max(mlp_widths, default=0),
         "experts": routed.count if routed else 0,
         "experts_used": routed.router.used if routed else 0,
         "expert_width": routed.hidden if routed else 0,
-        "heads": attention.heads,
-        "kv_heads": attention.kv_heads,
-        "head_size": attention.head_size,
+        "heads": attention.heads if attention else 0,
+        "kv_heads": attention.kv_heads if attention else 0,
+        "head_size": attention.head_size if attention else 0,
         "vocabulary": graph.logits.width,
         "context": architecture.context,
         "weight_bytes": weights.size,
@@ -117,6 +121,7 @@ def _model(checkpoint: Checkpoint, architecture: models.Architecture, settings: 
         "bytes_by_type": weights.bytes_by_type,
         "kv": settings.kv,
         "kv_bytes_per_token": settings.bytes_per_position(graph),
+        "recurrent_bytes_per_sequence": graph.slot_bytes,
         "notes": list(architecture.notes),
     }
 
@@ -146,6 +151,7 @@ def _as_text(facts: Facts) -> str:
             ("context", model["context"]),
             ("weights", f"{format_bytes(model['weight_bytes'])}: {', '.join(types)}"),
             ("KV cache", f"{model['kv']}, {format_bytes(token)} a token, {whole} a full context"),
+            *(_recurrent_rows(model) if model["recurrent_layers"] else ()),
             *(("note", note) for note in model["notes"]),
         ]
     if assembly := facts.get("assembly"):
@@ -158,3 +164,9 @@ def _expert_rows(model: Facts) -> list[tuple[str, str]]:
     count, size = model["active_parameters"], model["active_weight_bytes"]
     active = f"{format_count(count)} parameters, {format_bytes(size)}, for each token"
     return [("experts", experts), ("active", active)]
+
+
+def _recurrent_rows(model: Facts) -> list[tuple[str, str]]:
+    layers = "{recurrent_layers} layers, beside {attention_layers} of attention".format_map(model)
+    size = format_bytes(model["recurrent_bytes_per_sequence"])
+    return [("recurrent", f"{layers}; their state is {size} a sequence")]

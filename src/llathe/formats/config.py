@@ -95,6 +95,7 @@ def _text_model(config: Fields, model_types: ModelTypes) -> tuple[str, ModelType
         each.name: (architecture, each)
         for architecture, types in model_types.items()
         for each in types
+        if each.name != name or each.applies(config)
     }
     if name not in known:
         raise ModelError(

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from llathe.errors import ModelError
-from llathe.formats.checkpoint import Checkpoint
+from llathe.formats.checkpoint import PREDICTION_HEAD_NOTE, Checkpoint
 from llathe.formats.config import Translation, translate_config
 from llathe.formats.folder_experts import split_gate_and_up, stack_experts
 from llathe.formats.model_type import ModelTypes, Tensors
@@ -18,9 +18,11 @@ from llathe.formats.transforms import as_float32
 
 ROPE_BUFFER = r"\.inv_freq$"
 """Older versions of transformers saved the RoPE frequencies beside the weights."""
+PREDICTION_HEAD = re.compile(r"(model\.)?mtp\.")
+"""Where a multi-token prediction head is not numbered among the layers. Configs may omit it."""
 
 TENSOR_NAME = re.compile(
-    r"(?:language_model\.|model\.|transformer\.)*(?:(?:layers|h)\.(\d+)\.)?"
+    r"(?:language_model\.|model\.|transformer\.|backbone\.)*(?:(?:layers|h)\.(\d+)\.)?"
     r"(.+?)(?:[._](weight|bias))?"
 )
 USUAL_NAMES = {
@@ -57,7 +59,11 @@ def open_folder(folder: Path, model_types: ModelTypes) -> Checkpoint:
     model_type = config.model_type
     names = {**USUAL_NAMES, **model_type.tensor_names}
     tensors = {name: Tensor.from_floats(name, values) for name, values in config.vectors.items()}
+    notes = dict.fromkeys(config.notes)
     for stored in _stored_tensors(folder, config).values():
+        if PREDICTION_HEAD.match(stored.name):
+            notes[PREDICTION_HEAD_NOTE] = None
+            continue
         name = _gguf_name(stored.name, names)
         if name in tensors:
             raise ModelError(f"{folder} holds two tensors for {name}; one is {stored.name}")
@@ -75,7 +81,7 @@ def open_folder(folder: Path, model_types: ModelTypes) -> Checkpoint:
 
     metadata = {"general.architecture": config.architecture, "general.name": _model_name(folder)}
     metadata |= {f"{config.architecture}.{key}": value for key, value in config.keys.items()}
-    return Checkpoint(folder, metadata, tensors, config.notes)
+    return Checkpoint(folder, metadata, tensors, tuple(notes))
 
 
 def _stored_tensors(folder: Path, config: Translation) -> Tensors:

@@ -30,6 +30,8 @@ class ModelType:
     _: KW_ONLY
     section: str | None = None
     """The object in config.json that holds the text model's settings, if not the top level."""
+    applies: Callable[[Fields], bool] = field(default=lambda config: True)
+    """Whether a config is of this architecture, where two share the `model_type`."""
     config_names: Mapping[str, str] = field(default_factory=dict)
     """Config keys that are named differently, each with Llama's name for it."""
     defaults: Mapping[str, Any] = field(default_factory=dict)

@@ -30,6 +30,7 @@ class Architecture:
     notes: tuple[str, ...]
     tensors: frozenset[str] = frozenset()
     """The names of the checkpoint's tensors that the graph uses."""
+    layers: int = 0
 
 
 def open_checkpoint(source: str | os.PathLike[str], *, progress: bool = False) -> Checkpoint:
@@ -51,4 +52,5 @@ def build(checkpoint: Checkpoint, context: int | None = None) -> Architecture:
     graph = Graph.of(FAMILIES[family](model))
     if unused := model.unused():
         model.notes.append(f"unused tensors: {', '.join(unused)}")
-    return Architecture(graph, model.context, family, tuple(model.notes), frozenset(model.used))
+    notes, used = tuple(model.notes), frozenset(model.used)
+    return Architecture(graph, model.context, family, notes, used, model.depth)

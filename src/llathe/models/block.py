@@ -97,10 +97,10 @@ class Block:
         result = Multiply(y, replace(gate, activation="sigmoid")) if gated else y
         return model.linear(result, self.named("attn_output"), model.width)
 
-    def mlp(self, x: Node, activation: Activation) -> Node:
-        """down(activation(up(x)))."""
-        hidden = self.model.linear(x, self.named("ffn_up"), activation=activation)
-        return self.model.linear(hidden, self.named("ffn_down"), self.model.width)
+    def mlp(self, x: Node, activation: Activation, *, suffix: str = "") -> Node:
+        """down(activation(up(x))). `suffix` follows ffn_up and ffn_down in the tensors' names."""
+        hidden = self.model.linear(x, self.named(f"ffn_up{suffix}"), activation=activation)
+        return self.model.linear(hidden, self.named(f"ffn_down{suffix}"), self.model.width)
 
     def gated_mlp(
         self, x: Node, activation: Activation, *, fused: bool = False, suffix: str = ""

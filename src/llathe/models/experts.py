@@ -22,24 +22,38 @@ def expert_count(model: Transformer) -> int:
     return model.settings.integer("expert_count")
 
 
-def routed_experts(block: Block, x: Node, activation: Gate, router: Router) -> Node:
-    """The weighted sum of the experts that `router` chooses: [rows, width] to [rows, width]."""
+def routed_experts(
+    block: Block,
+    x: Node,
+    activation: Gate,
+    router: Router,
+    *,
+    routed_by: Node | None = None,
+    gated: bool = True,
+) -> Node:
+    """The weighted sum of the experts that `router` chooses: [rows, width] to [rows, width].
+
+    The router reads `routed_by` if it is given, and otherwise `x`. Experts that are not `gated`
+    are down(activation(up(x))).
+    """
     model, count = block.model, expert_count(block.model)
     name = block.named("ffn_gate_inp")
-    weight = model.tensor(f"{name}.weight", None, x.width)
+    weight = model.tensor(f"{name}.weight", None, model.width)
     if weight.rows != count:
         model.settings.refuse("expert_count", f"{weight.rows}, the rows of tensor {weight.name}")
-    logits = Linear(x, _finite(model, weight), _router_bias(model, name))
+    logits = Linear(routed_by or x, _finite(model, weight), _router_bias(model, name))
     router = replace(router, bias=_router_bias(model, block.named("exp_probs_b")))
 
-    if model.has(fused := block.named("ffn_gate_up_exps.weight")):
+    if not gated:
+        gate, up = None, _matrices(block, "ffn_up", None, x.width)
+    elif model.has(fused := block.named("ffn_gate_up_exps.weight")):
         gate, up = halves(model.tensor(fused, count, None, x.width))
     else:
         gate = _matrices(block, "ffn_gate", None, x.width)
         up = _matrices(block, "ffn_up", *gate.shape[1:])
-    down = _matrices(block, "ffn_down", model.width, gate.shape[1])
+    down = _matrices(block, "ffn_down", x.width, up.shape[1])
     biases = [
-        _biases(block, name, tensor)
+        _biases(block, name, tensor) if tensor else None
         for name, tensor in (("ffn_gate", gate), ("ffn_up", up), ("ffn_down", down))
     ]
     return Experts(x, logits, router, gate, up, down, activation, *biases)

@@ -10,6 +10,7 @@ from llathe.models.experts import has_shared_expert, routed_experts, shared_expe
 from llathe.models.family import family
 from llathe.models.llama import permute_qk
 from llathe.models.rotary import rotary
+from llathe.models.scans import mamba2
 from llathe.models.transformer import Transformer
 
 
@@ -57,7 +58,9 @@ def granite(model: Transformer) -> Node:
     rotation = rotary(model, interleaved=True) if has_rope else None
     x = model.embed(embedding_scale)
     for block in model.blocks():
-        x += _scaled(block.attention(block.rms_norm(x, "attn_norm"), rotation), residual_scale)
+        normed = block.rms_norm(x, "attn_norm")
+        y = block.attention(normed, rotation) if block.kv_heads else mamba2(block, normed)
+        x += _scaled(y, residual_scale)
         normed = block.rms_norm(x, "ffn_norm")
         if model.has_experts:
             routed = routed_experts(block, normed, "silu", softmax_router(model))

@@ -21,10 +21,10 @@ from llathe.formats.tensor import (
     TensorType,
 )
 
-KEPT = re.compile(r"(_norm|^position_embd|\.ffn_gate_inp(_shexp)?)\.weight$")
+KEPT = re.compile(r"(_norm|^position_embd|\.ffn_gate_inp(_shexp)?|\.ssm_conv1d|\.conv)\.weight$")
 LAYER_MATRIX = re.compile(r"blk\.(\d{1,9})\.(\w+?)(_exps|_shexp|\.\d+)?\.weight")
 """Its groups are the layer, the matrix's role, and whose it is if it is an expert's."""
-VALUES = ("attn_v", "attn_qkv", "attn_kv_b")
+VALUES = ("attn_v", "attn_qkv", "attn_qkv_gate", "attn_kv_b")
 FALLBACKS = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
 """For rows that do not divide into a type's blocks. The last resort is F16."""
 
@@ -64,7 +64,7 @@ class Mix:
         family = Fields(metadata, where).text("general.architecture")
         settings = Fields(metadata, where, f"{family}.")
         # Beside Mixtral's eight large experts, more bits for attention cost little.
-        if settings.integer("expert_count", 0, least=0) == 8:
+        if (experts := settings.integer("expert_count", 0, least=0)) == 8:
             if role in (*VALUES, "attn_k"):
                 return Q8_0
             if role == "attn_output" and self.usual == Q4_K:
@@ -72,12 +72,27 @@ class Mix:
         if role not in (*VALUES, "ffn_down"):
             return self.usual
         layers = settings.integer("block_count")
-        if not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2:
+        # In a hybrid, not every layer has such a matrix, and only those that do are counted.
+        if role in VALUES:
+            having = _layers_with(checkpoint, VALUES)
+            place, count = having.index(layer), len(having)
+        elif experts > 1:
+            place, count = layer, layers
+        else:
+            place, count = _layers_with(checkpoint, (role,)).index(layer), layers
+        if not count // 8 <= place < 7 * count // 8 or (place - count // 8) % 3 == 2:
             return self.boosted
+        if layers != 80 or any(".ssm_" in other for other in checkpoint.tensors):
+            return self.usual
         # In the 70B models eight heads share their values, so a further bit costs little.
         heads = settings.integer("attention.head_count")
-        is_70b = layers == 80 and settings.integer("attention.head_count_kv", heads) < heads
+        is_70b = settings.integer("attention.head_count_kv", heads) < heads
         return Q5_K if is_70b and role in VALUES and self.usual == Q4_K else self.usual
+
+
+def _layers_with(checkpoint: Checkpoint, roles: tuple[str, ...]) -> list[int]:
+    matches = map(LAYER_MATRIX.fullmatch, checkpoint.tensors)
+    return sorted({int(match[1]) for match in matches if match and match[2] in roles})
 
 
 MIXES = {

@@ -1,0 +1,126 @@
+"""The families with Gated DeltaNet or Mamba-2, against transformers and against llama.cpp."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+from support import convert
+from support.families import stacked
+from support.families_scans import ARCHITECTURES, CASES, TOKENS, save_checkpoint
+from support.forward import exact_logits
+from support.oracles import llama_cpp_source, require_modules
+from support.perplexity import PROSE, theirs
+from support.tiny import write_tiny_gguf
+
+from llathe.formats.gguf_writer import write_gguf
+from llathe.formats.quantize import quantize_checkpoint
+from llathe.measure.perplexity_base import Base
+from llathe.models import build, open_checkpoint
+
+pytestmark = pytest.mark.oracle
+
+CONVERTIBLE = [name for name, case in CASES.items() if case.converts]
+DEVICES = ["reference", pytest.param("cpu", marks=pytest.mark.exhaustive)]
+TOLERANCE = 2e-3
+STACKED_PAIRS = {"attn_qkv_gate": ("attn_qkv", "attn_gate")}
+STACKED_PAIRS |= {"ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A case's folder and transformers' logits, made when first asked for."""
+    require_modules("torch", "transformers")
+    root = tmp_path_factory.mktemp("scans")
+    return cache(lambda name: (root / name, save_checkpoint(CASES[name], root / name)))
+
+
+@pytest.fixture(scope="module")
+def converted(saved):
+    source = llama_cpp_source()
+    folders = {name: saved(name)[0] for name in CONVERTIBLE}
+    subprocess.run([sys.executable, convert.__file__, source, *folders.values()], check=True)
+    return {name: folder.with_suffix(".gguf") for name, folder in folders.items()}
+
+
+@pytest.fixture
+def written(saved, tmp_path):
+    """Writes a case's folder as a GGUF file that has the tiny tokenizer."""
+
+    def write(name):
+        tiny = open_checkpoint(write_tiny_gguf(tmp_path / "tiny.gguf")).metadata
+        tokenizer = {key: value for key, value in tiny.items() if key.startswith("tokenizer.")}
+        checkpoint = open_checkpoint(saved(name)[0])
+        checkpoint = replace(checkpoint, metadata={**checkpoint.metadata, **tokenizer})
+        write_gguf(path := tmp_path / "float.gguf", checkpoint)
+        return path
+
+    return write
+
+
+def assert_matches(source, expected, device="reference"):
+    checkpoint = open_checkpoint(source)
+    assert not [note for note in build(checkpoint).notes if "unused" in note]
+    error = abs(exact_logits(checkpoint, TOKENS, device=device) - expected).max() / expected.std()
+    print(f"largest error: {error:.1e} of the logits' standard deviation")
+    assert error <= TOLERANCE
+
+
+def test_every_family_has_a_converted_case(converted):
+    assert {build(open_checkpoint(path)).family for path in converted.values()} >= ARCHITECTURES
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", CASES)
+def test_folder(saved, name, device):
+    assert_matches(*saved(name), device)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_folder_as_transformers_holds_it(saved, name):
+    folder, expected = saved(name)
+    assert_matches(stacked(folder), expected)
+
+
+@pytest.mark.parametrize("name", CONVERTIBLE)
+def test_gguf(saved, converted, name):
+    assert_matches(converted[name], saved(name)[1])
+
+
+@pytest.mark.parametrize("name", CONVERTIBLE)
+def test_a_folder_has_the_tensors_of_its_conversion(saved, converted, name):
+    ours = dict(open_checkpoint(saved(name)[0]).tensors)
+    for key, tensor in open_checkpoint(converted[name]).tensors.items():
+        role = key.split(".")[-2]
+        parts = [ours.pop(key.replace(role, part)) for part in STACKED_PAIRS.get(role, [role])]
+        assert len(parts) > 1 or parts[0].shape == tensor.shape, key
+        values = np.concatenate([part.floats() for part in parts])
+        np.testing.assert_allclose(values, tensor.floats(), rtol=1e-6, err_msg=key)
+    assert not ours
+
+
+@pytest.mark.parametrize("name", CONVERTIBLE)
+def test_llama_cpp_quantizes_to_the_same_types_and_then_agrees(written, name, tmp_path):
+    source, path, text, base = written(name), *(tmp_path / n for n in ("q.gguf", "text", "base"))
+    theirs("quantize", source, path, "Q4_K_M", 1)
+    quantized, ours = open_checkpoint(path), quantize_checkpoint(open_checkpoint(source), "Q4_K_M")
+    for key, tensor in quantized.tensors.items():
+        assert ours.tensors[key].type == tensor.type, key
+
+    text.write_text(PROSE[:1000])
+    flags = ["-c", 128, "-b", 128, "--chunks", 1, "-t", 1]
+    theirs("perplexity", "-m", path, "-f", text, "--kl-divergence-base", base, *flags)
+    saved = Base(base)
+    expected = np.array(list(saved.rows(0)))
+
+    def divergence(checkpoint):
+        logits = exact_logits(checkpoint, saved.chunks[0].tolist())[64:-1]
+        log_probabilities = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+        return (np.exp(expected) * (expected - log_probabilities)).sum(1).mean()
+
+    # llama.cpp rounds activations to 8 bits, which must matter far less than the weights' 5.
+    same_file, float_file = divergence(quantized), divergence(open_checkpoint(source))
+    print(f"KL divergence: {same_file:.1e}, and {float_file:.1e} from the float weights")
+    assert same_file < float_file / 4
