@@ -30,10 +30,14 @@ class ModelType:
     _: KW_ONLY
     section: str | None = None
     """The object in config.json that holds the text model's settings, if not the top level."""
+    applies: Callable[[Fields], bool] = field(default=lambda config: True)
+    """Whether a config is of this architecture, where two share the `model_type`."""
     config_names: Mapping[str, str] = field(default_factory=dict)
     """Config keys that are named differently, each with Llama's name for it."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """transformers' defaults, for the keys that published configs leave out."""
+    adjust_config: Callable[[Fields], Mapping[str, Any]] = field(default=lambda config: {})
+    """Returns config values to add or replace, where Llama's meaning takes more than a new name."""
     fixed_flags: Mapping[str, bool] = field(default_factory=dict)
     """Config flags that change results, each with the only value that the graph supports."""
     layer_norm: bool = False
