@@ -1,7 +1,8 @@
 """What the engine needs from a back end."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol, Self
 
 from llathe.errors import ModelError, RequestError
@@ -19,6 +20,7 @@ class Settings:
     Memory for pages and rows is only reserved: it is taken when a batch first uses it.
     (Windows charges it to the commit limit at once.) `auto` and `int8` both quantize the
     activations of quantized weights, and `int8` takes 8 bits in some cases where `auto` takes 16.
+    While a graph is compiled, `advance` is told how many more bytes of its tensors are loaded.
     """
 
     context: int
@@ -26,6 +28,7 @@ class Settings:
     max_tokens: int = 512
     compute: str = "auto"
     kv: str = "f16"
+    advance: Callable[[int], None] = field(default=lambda size: None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, allowed in (("compute", COMPUTE_MODES), ("kv", tuple(KV_BYTES_PER_VALUE))):

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from llathe.errors import ModelError
-from llathe.formats.tensor import Bytes, Tensor, TensorType
+from llathe.formats.tensor import Bytes, StoredRows, Tensor, TensorType
 
 WRONG_FORMATS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the file itself: run `git lfs pull`",
@@ -66,30 +66,29 @@ class ModelFile:
     def read(self, offset: int, count: int) -> Bytes:
         """A fresh array of exactly `count` bytes."""
         data = np.empty(count, np.uint8)
+        self.read_into(data, offset)
+        return data
+
+    def read_into(self, buffer: Bytes, offset: int) -> None:
+        """Fill all of `buffer` with the bytes from `offset` on."""
         done = 0
-        while done < count:
+        while done < len(buffer):
             try:
-                received = self._read_into(data.data[done:], offset + done)
+                received = self._read_some(buffer.data[done:], offset + done)
             except OSError as error:
                 raise ModelError(f"cannot read {self.path}: {error.strerror}") from None
             if not received:
                 raise ModelError(f"{self.path} has shrunk since it was opened")
             done += received
-        return data
 
     def tensor(self, name: str, type: TensorType, shape: tuple[int, ...], offset: int) -> Tensor:
         """The tensor whose rows are stored from `offset` on."""
-
-        def source(start: int, stop: int) -> Bytes:
-            data = self.read(offset + start * row_bytes, (stop - start) * row_bytes)
-            return data.reshape(stop - start, row_bytes)
-
-        tensor = Tensor(name, type, shape, source)
-        row_bytes = tensor.row_bytes
+        row_bytes = type.row_bytes(shape[-1]) if shape else 0  # Tensor refuses an empty shape.
+        tensor = Tensor(name, type, shape, StoredRows(self.read_into, offset, row_bytes))
         self.require(offset + tensor.nbytes, f"tensor {name}")
         return tensor
 
-    def _read_into(self, buffer: memoryview, offset: int) -> int:
+    def _read_some(self, buffer: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(self._file.fileno(), [buffer[: 2**30]], offset)  # macOS's limit.
         with self._seeking:

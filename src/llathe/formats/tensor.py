@@ -54,6 +54,24 @@ IQ4_XS = TensorType("IQ4_XS", 23, 256, 136)
 TYPES = (F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS)
 
 
+@dataclass(frozen=True)
+class StoredRows:
+    """A tensor's source whose rows lie in a file as they are, from `offset` on.
+
+    `read_into(buffer, offset)` fills a buffer with the file's bytes.
+    """
+
+    read_into: Callable[[Bytes, int], None]
+    offset: int
+    row_bytes: int
+
+    def __call__(self, start: int, stop: int, buffer: Bytes | None = None) -> Bytes:
+        size = (stop - start) * self.row_bytes
+        data = np.empty(size, np.uint8) if buffer is None else buffer[:size]
+        self.read_into(data, self.offset + start * self.row_bytes)
+        return data.reshape(stop - start, self.row_bytes)
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
     """A matrix [rows, columns] or a vector [columns], which counts as one row.
@@ -105,12 +123,18 @@ class Tensor:
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
-    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
-        """Rows `start` to `stop` as stored: contiguous uint8 [stop - start, row_bytes]."""
+    def read(self, start: int = 0, stop: int | None = None, buffer: Bytes | None = None) -> Bytes:
+        """Rows `start` to `stop` as stored: contiguous uint8 [stop - start, row_bytes].
+
+        Rows that come straight from a file are put at the start of `buffer`, if there is one.
+        """
         stop = self.rows if stop is None else stop
         if not 0 <= start <= stop <= self.rows:
             raise IndexError(f"tensor {self.name} has no rows {start} to {stop}")
-        data = np.ascontiguousarray(self.source(start, stop))
+        if isinstance(self.source, StoredRows):
+            data = self.source(start, stop, buffer)
+        else:
+            data = np.ascontiguousarray(self.source(start, stop))
         if data.dtype != np.uint8 or data.shape != (stop - start, self.row_bytes):
             raise ModelError(f"tensor {self.name} could not be read whole")
         return data

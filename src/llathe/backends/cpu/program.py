@@ -137,7 +137,7 @@ class _Memory:
             return address_of(array)
 
         self.table = LaunchTable(lowering.calls, lowering.logits, settings.max_tokens, locate)
-        pack_tensors(tier, threads, matrices.items())
+        pack_tensors(tier, threads, matrices.items(), settings.advance)
 
 
 def _allocate(tier: Tier, tensors: list[Tensor]) -> dict[Tensor, Bytes]:

@@ -1,6 +1,7 @@
 """Weight packing: repacks tensors into the matmul's panel layout, a megabyte at a time."""
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -10,11 +11,13 @@ from llathe.backends.cpu.kernels.layouts import GROUPS, Layout
 from llathe.backends.cpu.kernels.packing import pack
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
 from llathe.backends.cpu.memory import round_up
-from llathe.formats.tensor import Bytes, Tensor
+from llathe.formats.tensor import Bytes, StoredRows, Tensor
 from llathe.jit import Tier
 
 CHUNK_BYTES = 2**20
-"""What is read at once. It is still in the cache when it is packed, and then it is freed."""
+"""What is read at once. It is still in the cache when it is packed."""
+RUN_CHUNKS = 16
+"""What a thread takes at once. Threads that enter a huge page together would each clear one."""
 
 
 @dataclass(frozen=True)
@@ -55,25 +58,52 @@ class Packing:
         if round_up(len(rows), self.panel_rows) * self.row_bytes > len(panels):
             raise ValueError("the rows do not fit the packed matrix")
         packer = pack.specialize(tier, layout=self.layout)
-        packer.run(len(rows), rows=rows, panels=panels, blocks=self.blocks)
+        whole, left = divmod(len(rows), self.panel_rows)
+        packer.run(whole, rows=rows, panels=panels, blocks=self.blocks)
+        if left:
+            last = np.pad(rows[-left:], ((0, self.panel_rows - left), (0, 0)))
+            packer.run(1, rows=last, panels=panels[whole * last.size :], blocks=self.blocks)
 
 
-def pack_tensors(tier: Tier, threads: int, targets: Iterable[tuple[Tensor, Bytes]]) -> None:
-    """Pack each tensor into its memory, which starts as zeros."""
+def pack_tensors(
+    tier: Tier,
+    threads: int,
+    targets: Iterable[tuple[Tensor, Bytes]],
+    advance: Callable[[int], None],
+) -> None:
+    """Pack each tensor into its memory, which starts as zeros.
 
-    def pack_chunk(tensor: Tensor, packing: Packing, target: Bytes, rows: range) -> None:
-        packing.fill(tier, target, rows.start, tensor.read(rows.start, rows.stop))
+    `advance` is told, on the caller's thread, of each run of the tensors' bytes that is done.
+    """
+    abandoned = threading.Event()
+
+    def pack_run(tensor: Tensor, packing: Packing, target: Bytes, starts: range) -> int:
+        buffer = np.empty(starts.step * tensor.row_bytes, np.uint8)
+        for start in starts:
+            if abandoned.is_set():
+                break
+            stop = min(start + starts.step, starts.stop)
+            packing.fill(tier, target, start, tensor.read(start, stop, buffer))
+        return (starts.stop - starts.start) * tensor.row_bytes
 
     executor = ThreadPoolExecutor(threads, "llathe loader")
     try:
         jobs = []
         for tensor, target in targets:
             packing = Packing.of_tensor(tier, tensor)
-            step = round_up(CHUNK_BYTES // packing.row_bytes or 1, packing.panel_rows)
-            for start in range(0, tensor.rows, step):
-                rows = range(start, min(start + step, tensor.rows))
-                jobs.append(executor.submit(pack_chunk, tensor, packing, target, rows))
+            for starts in _runs(tensor, packing):
+                jobs.append(executor.submit(pack_run, tensor, packing, target, starts))
         for job in jobs:
-            job.result()
+            advance(job.result())
     finally:
+        abandoned.set()
         executor.shutdown(cancel_futures=True)
+
+
+def _runs(tensor: Tensor, packing: Packing) -> Iterator[range]:
+    """Each run's rows, in steps of a chunk."""
+    chunk = round_up(CHUNK_BYTES // packing.row_bytes or 1, packing.panel_rows)
+    # Rows that are computed, as by a quantizer, take far longer, and are shared out evenly.
+    run = chunk * (RUN_CHUNKS if isinstance(tensor.source, StoredRows) else 1)
+    for start in range(0, tensor.rows, run):
+        yield range(start, min(start + run, tensor.rows), chunk)

@@ -50,6 +50,7 @@ class Layout:
     bytes: ClassVar[int]
     halves: ClassVar[tuple[int, ...]] = ()
     """Byte offsets of the block's 16-bit fields. The rest is moved in 32-bit words."""
+    singles: ClassVar[tuple[int, ...]] = ()
 
     def __init__(self, panel_block: Pointer, group: Index) -> None:
         self._block, self._first_row = panel_block.view(u8, panel_rows()), group * tier().lanes
