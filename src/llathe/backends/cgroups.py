@@ -23,6 +23,37 @@ def memory_limit(process: Path = PROCESS) -> int | None:
     return min(limits, default=None)
 
 
+def spare_memory(free_swap: int, process: Path = PROCESS) -> int | None:
+    """How many more bytes the limits let the process take; None if there is no limit.
+
+    That counts the caches that its groups would drop, and their share of the system's `free_swap`.
+    """
+    memory, swap, both = [], [free_swap], []
+    for group in _groups("memory", process):
+        cache = _reclaimable(group)
+        memory += _left(group, "memory.max", "memory.current", cache)
+        swap += _left(group, "memory.swap.max", "memory.swap.current")
+        memory += _left(group, "memory.limit_in_bytes", "memory.usage_in_bytes", cache)
+        both += _left(group, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes", cache)
+    return min([min(memory) + min(swap), *both]) if memory else None
+
+
+def _left(group: Path, limit: str, usage: str, reclaimable: int = 0) -> list[int]:
+    """What is left under the limit in one file, given the usage in another. Empty without one."""
+    used = max(0, sum(_numbers(group, usage)) - reclaimable)
+    return [max(0, number - used) for number in _numbers(group, limit)]
+
+
+def _reclaimable(group: Path) -> int:
+    """The cached files of a group and its children. Those in tmpfs stay, and are on other lists."""
+    words = _read(group / "memory.stat").split()
+    sizes = dict(zip(words[::2], words[1::2], strict=False))
+    names = ("active_file", "inactive_file", "slab_reclaimable")
+    cache = sum(int(sizes.get(f"total_{name}", sizes.get(name, 0))) for name in names)
+    # Version 1 does not say how much of the kernel's memory is a cache. Usually most of it is.
+    return cache + sum(_numbers(group, "memory.kmem.usage_in_bytes"))
+
+
 def _groups(controller: str, process: Path) -> Iterator[Path]:
     """The folders of the process's groups and of their parents, whose limits bind it too."""
     memberships = {}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from llathe.backends.capacity import require_memory
 from llathe.backends.cpu.calls import Argument, CacheLayer, Weights, row_bytes
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
 from llathe.backends.cpu.kernels.worker import Column
@@ -143,6 +144,8 @@ class _Memory:
 def _allocate(tier: Tier, tensors: list[Tensor]) -> dict[Tensor, Bytes]:
     """One contiguous allocation with each matrix once, in the order that a step reads them."""
     sizes = {t: round_up(Packing.of_tensor(tier, t).bytes, CACHE_LINE) for t in tensors}
-    memory = reserve(sum(sizes.values()), "the weights")
+    total = sum(sizes.values())
+    require_memory(total)
+    memory = reserve(total, "the weights")
     spread(memory)
     return dict(zip(sizes, np.split(memory, np.cumsum(list(sizes.values()))[:-1]), strict=True))
