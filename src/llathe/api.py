@@ -25,7 +25,7 @@ from llathe.chat import (
 from llathe.engine.engine import Engine
 from llathe.engine.infill import plan_infill
 from llathe.engine.jobs import Job
-from llathe.engine.loading import read_checkpoint, weight_bytes
+from llathe.engine.loading import loading_progress, read_checkpoint, weight_bytes
 from llathe.engine.options import Options, flag, whole_number
 from llathe.engine.requests import Completion, Generate, Logits, Score, Token
 from llathe.engine.state.sizing import cache_budget, pool_size
@@ -59,7 +59,7 @@ def load(
 
     `quant` quantizes float weights on the way. `context` is the most tokens in a request, and
     `batch_size` the most in a step. `cache_mib` is the prefix cache's budget. `splitter` overrides
-    the BPE pre-tokenizer, and `progress` shows downloads on standard error.
+    the BPE pre-tokenizer, and `progress` shows downloads and long loads on standard error.
     """
     if not isinstance(source, str | os.PathLike):
         raise RequestError(f"source must be a path or a repository's name, not {source!r:.60}")
@@ -78,8 +78,10 @@ def load(
     tokenizer = load_tokenizer(checkpoint, splitter=splitter)
     graph = architecture.graph
     settings = replace(settings, context=architecture.context)
-    pages = pool_size(graph, settings, backend.page_size, weight_bytes(checkpoint))
-    program = backend.compile(graph, replace(settings, pages=pages))
+    weights = weight_bytes(checkpoint)
+    pages = pool_size(graph, settings, backend.page_size, weights)
+    with loading_progress(weights, wanted=progress) as advance:
+        program = backend.compile(graph, replace(settings, pages=pages, advance=advance))
     vocabulary = graph.logits.width
     max_outputs = max(1, LOGIT_BYTES_PER_STEP // (4 * vocabulary))
     budget = cache_budget(graph, settings, backend.page_size, cache_mib)

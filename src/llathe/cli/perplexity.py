@@ -68,7 +68,11 @@ def command(
     chunks = chunks[:most_chunks] if most_chunks > 0 else chunks
 
     with load(
-        checkpoint.path, context=chunks.shape[1], splitter=splitter, **loading.arguments()
+        checkpoint.path,
+        context=chunks.shape[1],
+        splitter=splitter,
+        progress=True,
+        **loading.arguments(),
     ) as loaded:
         options.say(*loaded.notes)
         if base and base.vocabulary != loaded.vocabulary:

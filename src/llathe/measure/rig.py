@@ -4,13 +4,13 @@ import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from llathe import models
 from llathe.backends import Backend, InterruptedStepError, Settings, open_backend
 from llathe.backends.program import Timing
-from llathe.engine.loading import read_checkpoint
+from llathe.engine.loading import loading_progress, read_checkpoint
 from llathe.graph import Batch, Span
 from llathe.measure.demand import Demand
 from llathe.measure.describe import Weights, build, processor_name
@@ -65,7 +65,8 @@ class Rig:
         }
         self._vocabulary = range(architecture.graph.table_rows("token") or 0)
         self._random = random.Random(0)
-        self._program = backend.compile(architecture.graph, settings)
+        with loading_progress(weights.size, wanted=True) as advance:
+            self._program = backend.compile(architecture.graph, replace(settings, advance=advance))
         self._worker = ThreadPoolExecutor(1)
 
     def prompts(self, tables: Sequence[Sequence[int]], start: int, count: int) -> Iterator[Batch]:

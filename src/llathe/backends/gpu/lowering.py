@@ -206,6 +206,7 @@ class Lowering:
         """Tied embeddings are uploaded once."""
         if matrix not in self._matrices:
             self._matrices[matrix] = matrix.upload(self._device)
+            self._settings.advance(sum(tensor.nbytes for tensor in matrix.tensors))
         return self._matrices[matrix]
 
     def _upload(self, values: Floats) -> wgpu.GPUBuffer:
