@@ -3,7 +3,7 @@
     python benchmarks/random_model.py 7b Q8_0 7b-Q8_0.gguf
 
 Speed does not depend on the weights' values, so such a file stands in for one that cannot be
-downloaded. It has no tokenizer: it is for `bench`, `profile` and llama-bench.
+downloaded. Its vocabulary is bytes and numbers, and its text is noise.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from llathe.formats.checkpoint import Checkpoint
 from llathe.formats.gguf_writer import write_gguf
 from llathe.formats.quantize import quantize_checkpoint
 from llathe.formats.tensor import F32, Tensor
+from llathe.text.vocabulary import TokenType
 
 POOL_ROWS = 509
 """Matrices draw their rows from this many, so that few weights have to be made and quantized."""
@@ -61,12 +62,22 @@ class Shape:
             "llama.attention.layer_norm_rms_epsilon": 1e-5,
             "llama.rope.freq_base": 1e6,
             "llama.vocab_size": self.vocabulary,
-            "tokenizer.ggml.model": "none",
+        } | self.tokenizer()
+
+    def tokenizer(self):
+        kinds = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
+        kinds |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+        kinds |= {f"▁{number}": TokenType.NORMAL for number in range(self.vocabulary - len(kinds))}
+        return {
+            "tokenizer.ggml.model": "llama",
+            "tokenizer.ggml.tokens": list(kinds),
+            "tokenizer.ggml.token_type": np.array(list(kinds.values()), np.int32),
+            "tokenizer.ggml.scores": np.zeros(len(kinds), np.float32),
         }
 
 
 SHAPES = {
-    "tiny": Shape(2, 256, 512, 4, 2, 256),
+    "tiny": Shape(2, 256, 512, 4, 2, 512),
     "1b": Shape(16, 2048, 8192, 32, 8, 128256),  # Llama 3.2 1B, with an output matrix of its own
     "7b": Shape(32, 4096, 11008, 32, 32, 32016),  # Code Llama 7B
     "8b": Shape(32, 4096, 14336, 32, 8, 128256),  # Llama 3.1 8B
