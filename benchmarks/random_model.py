@@ -15,7 +15,8 @@ import numpy as np
 from llathe.formats.checkpoint import Checkpoint
 from llathe.formats.gguf_writer import write_gguf
 from llathe.formats.quantize import quantize_checkpoint
-from llathe.formats.tensor import F32, Tensor
+from llathe.formats.quantize.convert import quantize_tensor
+from llathe.formats.tensor import F32, MXFP4, Tensor
 from llathe.text.vocabulary import TokenType
 
 POOL_ROWS = 509
@@ -46,8 +47,13 @@ class Shape:
             "ffn_up": (self.hidden, self.width),
             "ffn_down": (self.width, self.hidden),
         }
+        return self.around({f"{name}.weight": sizes for name, sizes in block.items()})
+
+    def around(self, block):
+        """The shapes of a model whose every layer has those of `block`."""
         table = (self.vocabulary, self.width)
         shapes = {"token_embd": table, "output_norm": (self.width,), "output": table}
+        shapes = {f"{name}.weight": sizes for name, sizes in shapes.items()}
         return shapes | {f"blk.{n}.{k}": v for n in range(self.layers) for k, v in block.items()}
 
     def metadata(self):
@@ -64,6 +70,9 @@ class Shape:
             "llama.vocab_size": self.vocabulary,
         } | self.tokenizer()
 
+    def quantized(self, checkpoint, mix):
+        return quantize_checkpoint(checkpoint, mix)
+
     def tokenizer(self):
         kinds = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
         kinds |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
@@ -76,11 +85,61 @@ class Shape:
         }
 
 
+@dataclass(frozen=True)
+class GptOssShape(Shape):
+    """`hidden` is the width of one expert."""
+
+    head_size: int
+    experts: int
+    experts_used: int
+
+    def tensors(self):
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        matrices = {
+            "attn_q": (queries, self.width),
+            "attn_k": (keys, self.width),
+            "attn_v": (keys, self.width),
+            "attn_output": (self.width, queries),
+            "ffn_gate_inp": (self.experts, self.width),
+            "ffn_gate_exps": (self.experts, self.hidden, self.width),
+            "ffn_up_exps": (self.experts, self.hidden, self.width),
+            "ffn_down_exps": (self.experts, self.width, self.hidden),
+        }
+        block = {f"{name}.weight": sizes for name, sizes in matrices.items()}
+        block |= {f"{name}.bias": sizes[:-1] for name, sizes in matrices.items()}
+        block |= {f"{name}_norm.weight": (self.width,) for name in ("attn", "post_attention")}
+        return self.around(block | {"attn_sinks.weight": (self.heads,)})
+
+    def metadata(self):
+        metadata = {k.replace("llama.", "gpt-oss."): v for k, v in super().metadata().items()}
+        return metadata | {
+            "general.architecture": "gpt-oss",
+            "gpt-oss.attention.key_length": self.head_size,
+            "gpt-oss.attention.value_length": self.head_size,
+            "gpt-oss.attention.sliding_window": 128,
+            "gpt-oss.expert_count": self.experts,
+            "gpt-oss.expert_used_count": self.experts_used,
+            "gpt-oss.expert_feed_forward_length": self.hidden,
+        }
+
+    def quantized(self, checkpoint, mix):
+        """As in the published files, experts are MXFP4 whatever the mix, and routers are F32."""
+        result = super().quantized(checkpoint, mix)
+        tensors = dict(result.tensors)
+        for name, tensor in checkpoint.tensors.items():
+            if name.endswith("_exps.weight"):
+                tensors[name] = quantize_tensor(tensor, MXFP4)
+            elif name.endswith("ffn_gate_inp.weight"):
+                tensors[name] = tensor
+        return replace(result, tensors=tensors)
+
+
 SHAPES = {
     "tiny": Shape(2, 256, 512, 4, 2, 512),
     "1b": Shape(16, 2048, 8192, 32, 8, 128256),  # Llama 3.2 1B, with an output matrix of its own
     "7b": Shape(32, 4096, 11008, 32, 32, 32016),  # Code Llama 7B
     "8b": Shape(32, 4096, 14336, 32, 8, 128256),  # Llama 3.1 8B
+    "gpt-oss-20b": GptOssShape(24, 2880, 2880, 64, 8, 201088, 64, 32, 4),
 }
 
 
@@ -90,7 +149,7 @@ def random_checkpoint(shape, mix):
     def noise(name, sizes):
         def rows(start, stop):
             values = rng.standard_normal((stop - start, sizes[-1]), np.float32)
-            return (values * sizes[-1] ** -0.5 + (len(sizes) == 1)).view(np.uint8)
+            return (values * sizes[-1] ** -0.5 + name.endswith("_norm.weight")).view(np.uint8)
 
         return Tensor(name, F32, sizes, rows)
 
@@ -101,8 +160,8 @@ def random_checkpoint(shape, mix):
         pool, picks = pools[key], rng.integers(count, size=tensor.rows)
         return replace(tensor, source=lambda start, stop: pool[picks[start:stop]])
 
-    floats = {f"{n}.weight": noise(f"{n}.weight", sizes) for n, sizes in shape.tensors().items()}
-    checkpoint = quantize_checkpoint(Checkpoint(Path("random"), shape.metadata(), floats), mix)
+    floats = {name: noise(name, sizes) for name, sizes in shape.tensors().items()}
+    checkpoint = shape.quantized(Checkpoint(Path("random"), shape.metadata(), floats), mix)
     return replace(checkpoint, tensors={n: pooled(t) for n, t in checkpoint.tensors.items()})
 
 
