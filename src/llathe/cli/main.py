@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # OpenBLAS would start a spinning thread for each core, and no kernel uses it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Start-up makes many objects and no garbage, and the default searches them again and again.
-    gc.set_threshold(100_000)
+    gc.set_threshold(200_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every locale can spell every answer or path.
     warnings.formatwarning = lambda message, *_: f"llathe: {message}\n"

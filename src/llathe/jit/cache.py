@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from io import FileIO
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -41,9 +43,20 @@ def write(name: str, code: bytes) -> None:
 @cache
 def digest(source: Path) -> str:
     """A hash of one file, or of every Python file under a folder, as this process first read it."""
-    # Hidden files are not modules, and Emacs's locks among them are dangling links.
-    files = [source] if source.is_file() else sorted(source.rglob("[!.]*.py"), key=str)
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()
+    hashed = hashlib.sha256()
+    for path in [str(source)] if source.is_file() else sorted(_modules(str(source))):
+        with FileIO(path) as file:
+            hashed.update(file.readall() + b"\0")
+    return hashed.hexdigest()
+
+
+def _modules(folder: str) -> Iterator[str]:
+    """The Python files under `folder`. Every start lists them, and pathlib is much slower."""
+    for parent, folders, names in os.walk(folder):
+        if "__pycache__" in folders:
+            folders.remove("__pycache__")
+        # Hidden files are not modules, and Emacs's locks among them are dangling links.
+        yield from (parent + os.sep + x for x in names if x.endswith(".py") and x[0] != ".")
 
 
 def _checksum(name: str, code: bytes) -> bytes:

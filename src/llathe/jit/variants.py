@@ -20,6 +20,7 @@ import ctypes
 import hashlib
 import inspect
 import math
+import os
 import secrets
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -45,6 +46,8 @@ CACHE_LINE = 64
 SCRATCH_BYTES = 2**21
 """For each thread. It is passed in because a thread's stack may be as small as 512 KiB."""
 
+_HERE = Path(__file__).absolute()
+_PACKAGE = _HERE.parents[1]
 _PARAMETERS = "ptr %arguments, i64 %start, i64 %stop, ptr %scratch"
 _SIGNATURE = ctypes.CFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
@@ -179,10 +182,12 @@ def _sources(function: Callable[..., None]) -> tuple[str, ...] | None:
 
     None if that source is in no file, as in the interpreter or an archive. Then nothing is cached.
     """
-    here, own = Path(__file__).absolute(), Path(inspect.getfile(function)).absolute()
-    if not (here.is_file() and own.is_file()):
+    own = Path(inspect.getfile(function)).absolute()
+    if not (_HERE.is_file() and own.is_file()):
         return None
-    return tuple(digest(source) for source in (here.parents[1], *_program_of(own)))
+    if str(own).startswith(f"{_PACKAGE}{os.sep}"):
+        return (digest(_PACKAGE),)
+    return tuple(digest(source) for source in (_PACKAGE, *_program_of(own)))
 
 
 def _program_of(file: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -43,11 +44,12 @@ class Lowering:
         self.page_bytes: dict[Cache, int] = {}
         self._layers: dict[Attention, CacheLayer] = {}
         for node in graph.attentions:
-            cache, head = node.state.cache, HeadPage.of(node, settings.kv)
-            self._layers[node] = layer = CacheLayer(cache, self.page_bytes.get(cache, 0))
-            self.page_bytes[cache] = layer.offset + node.kv_heads * head.bytes
+            kind, head = node.state.cache, HeadPage.of(node, settings.kv)
+            self._layers[node] = layer = CacheLayer(kind, self.page_bytes.get(kind, 0))
+            self.page_bytes[kind] = layer.offset + node.kv_heads * head.bytes
 
         self.calls: list[Call] = []
+        self._blocking = cache(partial(MatmulBlocking.of, tier, compute=settings.compute))
         self._matmul_inputs: dict[tuple[Buffer, Norm | None, Activations, int], Buffer] = {}
         for stage in plan(graph):
             self._lower(stage)
@@ -125,7 +127,7 @@ class Lowering:
             scale = node.scale
             if node.bias is not None:
                 bias = np.pad(node.bias.astype(np.float32), (0, stride - node.width))
-        blocking = MatmulBlocking.of(self._tier, shape, self._settings.compute)
+        blocking = self._blocking(shape)
         self._call(
             stage,
             Matmul(blocking, stage.out.rows, pairs, node.activation, gated, scale),
