@@ -26,6 +26,12 @@ def require_memory(weights: int) -> None:
         )
 
 
+def uncacheable_bytes(weights: int) -> int:
+    """How much of a file of `weights` bytes cannot stay in the system's cache beside its copy."""
+    # A group's limit is left out: the cached file may well be charged to another group.
+    return max(0, 2 * weights + WORKING_BYTES - psutil.virtual_memory().available)
+
+
 def obtainable_memory() -> tuple[int, str]:
     """The bytes, with swap and the caches that would be dropped, and words for what limits them."""
     memory = psutil.virtual_memory()

@@ -9,6 +9,7 @@ import re
 import stat
 import threading
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -81,10 +82,16 @@ class ModelFile:
                 raise ModelError(f"{self.path} has shrunk since it was opened")
             done += received
 
+    def evict(self, offset: int, count: int) -> None:
+        """Advise the system to drop those bytes from its file cache."""
+        if count and hasattr(os, "posix_fadvise"):  # A count of zero would mean all the rest.
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), offset, count, os.POSIX_FADV_DONTNEED)
+
     def tensor(self, name: str, type: TensorType, shape: tuple[int, ...], offset: int) -> Tensor:
         """The tensor whose rows are stored from `offset` on."""
         row_bytes = type.row_bytes(shape[-1]) if shape else 0  # Tensor refuses an empty shape.
-        tensor = Tensor(name, type, shape, StoredRows(self.read_into, offset, row_bytes))
+        tensor = Tensor(name, type, shape, StoredRows(self, offset, row_bytes))
         self.require(offset + tensor.nbytes, f"tensor {name}")
         return tensor
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,21 +70,24 @@ TYPES = (
 )
 
 
-@dataclass(frozen=True)
+class Storage(Protocol):
+    """What a tensor needs of a `ModelFile`."""
+
+    def read_into(self, buffer: Bytes, offset: int) -> None: ...
+
+    def evict(self, offset: int, count: int) -> None: ...
+
+
 class StoredRows:
-    """A tensor's source whose rows lie in a file as they are, from `offset` on.
+    """A tensor's source whose rows lie in a file as they are, from `offset` on."""
 
-    `read_into(buffer, offset)` fills a buffer with the file's bytes.
-    """
-
-    read_into: Callable[[Bytes, int], None]
-    offset: int
-    row_bytes: int
+    def __init__(self, file: Storage, offset: int, row_bytes: int) -> None:
+        self.file, self.offset, self.row_bytes = file, offset, row_bytes
 
     def __call__(self, start: int, stop: int, buffer: Bytes | None = None) -> Bytes:
         size = (stop - start) * self.row_bytes
         data = np.empty(size, np.uint8) if buffer is None else buffer[:size]
-        self.read_into(data, self.offset + start * self.row_bytes)
+        self.file.read_into(data, self.offset + start * self.row_bytes)
         return data.reshape(stop - start, self.row_bytes)
 
 
@@ -153,6 +157,12 @@ class Tensor:
         if data.dtype != np.uint8 or data.shape != (stop - start, self.row_bytes):
             raise ModelError(f"tensor {self.name} could not be read whole")
         return data
+
+    def evict(self, start: int, stop: int) -> None:
+        """Drop those rows from the system's file cache, if they come straight from a file."""
+        if isinstance(source := self.source, StoredRows):
+            size = self.row_bytes
+            source.file.evict(source.offset + start * size, (stop - start) * size)
 
     def floats(self, start: int = 0, stop: int | None = None) -> Floats:
         """Rows `start` to `stop` as float32 [stop - start, columns]."""

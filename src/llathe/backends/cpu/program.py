@@ -140,12 +140,14 @@ class _Memory:
             return address_of(array)
 
         self.table = LaunchTable(lowering.calls, lowering.logits, settings.max_tokens, locate)
-        pack_tensors(tier, threads, matrices.items(), settings.advance)
+        pack_tensors(tier, threads, matrices, settings.advance)
 
 
 def _allocate(tier: Tier, tensors: list[Tensor]) -> dict[Tensor, Bytes]:
     """One contiguous allocation with each matrix once, in the order that a step reads them."""
-    sizes = {t: round_up(Packing.of_tensor(tier, t).bytes, CACHE_LINE) for t in tensors}
+    sizes = {
+        t: round_up(Packing.of_tensor(tier, t).bytes, CACHE_LINE) for t in dict.fromkeys(tensors)
+    }
     total = sum(sizes.values())
     require_memory(total)
     memory = reserve(total, "the weights")

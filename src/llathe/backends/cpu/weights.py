@@ -1,23 +1,26 @@
 """Weight packing: repacks tensors into the matmul's panel layout, a megabyte at a time."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
+from llathe.backends.capacity import uncacheable_bytes
 from llathe.backends.cpu.kernels.layouts import GROUPS, Layout
 from llathe.backends.cpu.kernels.packing import pack
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
 from llathe.backends.cpu.memory import round_up
-from llathe.formats.tensor import Bytes, StoredRows, Tensor
+from llathe.formats.tensor import Bytes, Tensor
 from llathe.jit import Tier
 
 CHUNK_BYTES = 2**20
 """What is read at once. It is still in the cache when it is packed."""
-RUN_CHUNKS = 16
+RUN_BYTES = 2**25
 """What a thread takes at once. Threads that enter a huge page together would each clear one."""
+FEWEST_RUNS = 16
+"""For each thread, so that all finish together, even where rows are quantized as they are read."""
 
 
 @dataclass(frozen=True)
@@ -66,44 +69,49 @@ class Packing:
 
 
 def pack_tensors(
-    tier: Tier,
-    threads: int,
-    targets: Iterable[tuple[Tensor, Bytes]],
-    advance: Callable[[int], None],
+    tier: Tier, threads: int, targets: Mapping[Tensor, Bytes], advance: Callable[[int], None]
 ) -> None:
     """Pack each tensor into its memory, which starts as zeros.
 
     `advance` is told, on the caller's thread, of each run of the tensors' bytes that is done.
-    """
-    abandoned = threading.Event()
 
-    def pack_run(tensor: Tensor, packing: Packing, target: Bytes, starts: range) -> int:
-        buffer = np.empty(starts.step * tensor.row_bytes, np.uint8)
+    Where the file does not fit in memory beside its packed copy, the first runs are evicted from
+    the system's cache once they are packed. Left to itself, the system would evict the oldest
+    pages, which are those about to be read, and so every start would read the whole file from disk.
+    """
+    total, abandoned = sum(tensor.nbytes for tensor in targets), threading.Event()
+    run_bytes, excess = min(RUN_BYTES, total // (FEWEST_RUNS * threads)), uncacheable_bytes(total)
+
+    def pack_run(tensor: Tensor, packing: Packing, starts: range, *, evict: bool) -> None:
+        buffer = np.empty(min(starts.step, tensor.rows) * tensor.row_bytes, np.uint8)
         for start in starts:
             if abandoned.is_set():
-                break
+                return
             stop = min(start + starts.step, starts.stop)
-            packing.fill(tier, target, start, tensor.read(start, stop, buffer))
-        return (starts.stop - starts.start) * tensor.row_bytes
+            packing.fill(tier, targets[tensor], start, tensor.read(start, stop, buffer))
+        if evict:
+            tensor.evict(starts.start, starts.stop)
 
     executor = ThreadPoolExecutor(threads, "llathe loader")
     try:
-        jobs = []
-        for tensor, target in targets:
+        jobs = {}
+        for tensor in targets:
             packing = Packing.of_tensor(tier, tensor)
-            for starts in _runs(tensor, packing):
-                jobs.append(executor.submit(pack_run, tensor, packing, target, starts))
-        for job in jobs:
-            advance(job.result())
+            for starts in _runs(tensor.rows, packing, run_bytes):
+                size = (starts.stop - starts.start) * tensor.row_bytes
+                jobs[executor.submit(pack_run, tensor, packing, starts, evict=excess > 0)] = size
+                excess -= size
+        for job, size in jobs.items():
+            job.result()
+            advance(size)
     finally:
         abandoned.set()
         executor.shutdown(cancel_futures=True)
 
 
-def _runs(tensor: Tensor, packing: Packing) -> Iterator[range]:
+def _runs(rows: int, packing: Packing, run_bytes: int) -> Iterator[range]:
     """Each run's rows, in steps of a chunk."""
     chunk = round_up(CHUNK_BYTES // packing.row_bytes or 1, packing.panel_rows)
-    # Rows that are computed, as by a quantizer, take far longer, and are shared out evenly.
-    run = chunk * (RUN_CHUNKS if isinstance(tensor.source, StoredRows) else 1)
-    for start in range(0, tensor.rows, run):
-        yield range(start, min(start + run, tensor.rows), chunk)
+    run = round_up(run_bytes // packing.row_bytes or 1, chunk)
+    for start in range(0, rows, run):
+        yield range(start, min(start + run, rows), chunk)

@@ -58,6 +58,8 @@ def _transposed(rows: Pointer, size: int) -> Words:
         return vectors
 
     def word(offset: int) -> Value:
+        if not 0 <= offset <= size - 4:
+            raise IndexError(f"a block of {size} bytes has no word at {offset}")
         index, misalignment = divmod(offset, 4)
         words = (size - misalignment) // 4
         count = 4 if words >= 4 else 1
