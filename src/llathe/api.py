@@ -25,7 +25,7 @@ from llathe.chat import (
 from llathe.engine.engine import Engine
 from llathe.engine.infill import plan_infill
 from llathe.engine.jobs import Job
-from llathe.engine.loading import loading_progress, read_checkpoint, weight_bytes
+from llathe.engine.loading import loading_progress, read_checkpoint, status_line, weight_bytes
 from llathe.engine.options import Options, flag, whole_number
 from llathe.engine.requests import Completion, Generate, Logits, Score, Token
 from llathe.engine.state.sizing import cache_budget, pool_size
@@ -71,9 +71,10 @@ def load(
     cache_mib = None if cache_mib is None else whole_number("cache_mib", cache_mib, 0)
     # Sizes are filled in below. This much is checked before a download that may take minutes.
     settings = Settings(context or 1, 1, whole_number("batch_size", batch_size, 1), compute, kv)
-    backend = open_backend(device, threads)
+    with status_line("checking the device", wanted=flag("progress", progress)):
+        backend = open_backend(device, threads)
 
-    checkpoint = read_checkpoint(source, quant, progress=flag("progress", progress))
+    checkpoint = read_checkpoint(source, quant, progress=progress)
     architecture = models.build(checkpoint, context)
     tokenizer = load_tokenizer(checkpoint, splitter=splitter)
     graph = architecture.graph

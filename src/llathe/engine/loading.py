@@ -2,7 +2,8 @@
 
 import os
 import sys
-import time
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ from llathe.models import open_checkpoint
 
 QUIET_SECONDS = 1.0
 """A load that is shorter shows no progress."""
+REDRAW_SECONDS = 0.1
 
 
 def read_checkpoint(
@@ -31,25 +33,41 @@ def weight_bytes(checkpoint: Checkpoint) -> int:
 
 @contextmanager
 def loading_progress(total: int, *, wanted: bool) -> Iterator[Callable[[int], None]]:
-    """Counts loaded bytes up to `total`, on a line of the terminal that is erased at the end.
+    """Counts loaded bytes up to `total` on a status line."""
+    label, done = f"loading {total / 2**20:,.0f} MiB", 0
+    with status_line(label, wanted=wanted) as update:
+
+        def advance(size: int) -> None:
+            nonlocal done
+            done = min(done + size, total)
+            update(f"{label}: {100 * done // total}%")
+
+        yield advance
+
+
+@contextmanager
+def status_line(text: str, *, wanted: bool) -> Iterator[Callable[[str], None]]:
+    """Shows `text`, or its latest update, on a terminal after `QUIET_SECONDS`. It is then erased.
 
     It is drawn without rich, whose import would keep the GIL from the threads that load.
     """
     if not (wanted and sys.stderr and sys.stderr.isatty()):
-        yield lambda size: None
+        yield lambda text: None
         return
-    start, done, shown = time.monotonic(), 0, ""
+    texts, finished = deque([text], maxlen=1), threading.Event()
 
-    def advance(size: int) -> None:
-        nonlocal done, shown
-        done = min(done + size, total)
-        line = f"llathe: loading {total / 2**20:,.0f} MiB: {100 * done // total}%"
-        if line != shown and time.monotonic() - start >= QUIET_SECONDS:
-            shown = line
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
-
-    try:
-        yield advance
-    finally:
+    def draw() -> None:
+        shown = ""
+        while not finished.wait(REDRAW_SECONDS if shown else QUIET_SECONDS):
+            if (line := f"llathe: {texts[0]}".ljust(len(shown))) != shown:
+                print(f"\r{(shown := line)}", end="", file=sys.stderr, flush=True)
         if shown:
             print(f"\r{' ' * len(shown)}\r", end="", file=sys.stderr, flush=True)
+
+    drawer = threading.Thread(target=draw, name="llathe progress", daemon=True)
+    drawer.start()
+    try:
+        yield texts.append
+    finally:
+        finished.set()
+        drawer.join()
