@@ -4,23 +4,12 @@ from unittest.mock import Mock
 
 import psutil
 import pytest
+from support.cgroups import V2, process_in
 
 from llathe.backends.cgroups import cpu_quota, memory_limit
 from llathe.backends.cpu import threads
 
-V2 = "30 1 0:26 {root} {at} rw,nosuid shared:4 - cgroup2 cgroup2 rw"
 V1 = "31 1 0:27 {root} {at} rw - cgroup cgroup rw,cpu,cpuacct"
-
-
-def process_in(folder, membership, mount, files, root="/"):
-    """A stand-in for /proc/self, and the tree of groups that it mounts."""
-    for name, text in files.items():
-        (folder / "tree" / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / "tree" / name).write_text(f"{text}\n")
-    (folder / "cgroup").write_text(f"5:cpuset:/other\n{membership}\n")
-    line = mount.format(root=root, at=folder / "tree")
-    (folder / "mountinfo").write_text(f"1 0 8:1 / / rw - ext4  rw\n{line}\n")
-    return folder
 
 
 @pytest.mark.parametrize(
