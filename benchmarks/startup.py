@@ -101,16 +101,19 @@ def main():
     parser.add_argument("--context", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--rest", type=float, default=5, help="seconds before each run")
+    parser.add_argument("--cache", help="a kernel cache that is warm, to skip the first start")
     args = parser.parse_args()
     size = Path(args.model).stat().st_size
     print("| program | first token, s | user, s | system, s | peak memory over the file, MB |")
     print("|---|--:|--:|--:|--:|")
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as empty:
+        cache = args.cache or empty
         runs = {"llathe": partial(run_llathe, args, cache)}
         if args.source:
             runs[args.source] = partial(run_llathe, args, cache, args.source)
-        for name, run in runs.items():
-            print(row(f"{name}, no kernels cached", [measure(args, run)], size), flush=True)
+        if not args.cache:
+            for name, run in runs.items():
+                print(row(f"{name}, no kernels cached", [measure(args, run)], size), flush=True)
         if args.llama_server:
             runs["llama.cpp"] = partial(run_llama_server, args)
         rounds = [[measure(args, run) for run in runs.values()] for _ in range(args.rounds)]
