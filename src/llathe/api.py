@@ -25,7 +25,7 @@ from llathe.chat import (
 from llathe.engine.engine import Engine
 from llathe.engine.infill import plan_infill
 from llathe.engine.jobs import Job
-from llathe.engine.loading import read_checkpoint, weight_bytes
+from llathe.engine.loading import loading_progress, read_checkpoint, status_line, weight_bytes
 from llathe.engine.options import Options, flag, whole_number
 from llathe.engine.requests import Completion, Generate, Logits, Score, Token
 from llathe.engine.state.sizing import cache_budget, pool_size, slot_count
@@ -59,7 +59,7 @@ def load(
 
     `quant` quantizes float weights on the way. `context` is the most tokens in a request, and
     `batch_size` the most in a step. `cache_mib` is the prefix cache's budget. `splitter` overrides
-    the BPE pre-tokenizer, and `progress` shows downloads on standard error.
+    the BPE pre-tokenizer, and `progress` shows downloads and long loads on standard error.
     """
     if not isinstance(source, str | os.PathLike):
         raise RequestError(f"source must be a path or a repository's name, not {source!r:.60}")
@@ -71,9 +71,10 @@ def load(
     cache_mib = None if cache_mib is None else whole_number("cache_mib", cache_mib, 0)
     # Sizes are filled in below. This much is checked before a download that may take minutes.
     settings = Settings(context or 1, 1, whole_number("batch_size", batch_size, 1), compute, kv)
-    backend = open_backend(device, threads)
+    with status_line("checking the device", wanted=flag("progress", progress)):
+        backend = open_backend(device, threads)
 
-    checkpoint = read_checkpoint(source, quant, progress=flag("progress", progress))
+    checkpoint = read_checkpoint(source, quant, progress=progress)
     architecture = models.build(checkpoint, context)
     tokenizer = load_tokenizer(checkpoint, splitter=splitter)
     graph = architecture.graph
@@ -82,7 +83,8 @@ def load(
     pages = pool_size(graph, settings, backend.page_size, weights)
     budget = cache_budget(graph, settings, backend.page_size, cache_mib, weights)
     settings = replace(settings, pages=pages, slots=slot_count(graph, budget, weights))
-    program = backend.compile(graph, settings)
+    with loading_progress(weights, wanted=progress) as advance:
+        program = backend.compile(graph, replace(settings, advance=advance))
     vocabulary = graph.logits.width
     max_outputs = max(1, LOGIT_BYTES_PER_STEP // (4 * vocabulary))
     engine = Engine(program, tokenizer, vocabulary, max_outputs, budget)

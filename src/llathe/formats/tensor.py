@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,6 +70,27 @@ TYPES = (
 )
 
 
+class Storage(Protocol):
+    """What a tensor needs of a `ModelFile`."""
+
+    def read_into(self, buffer: Bytes, offset: int) -> None: ...
+
+    def evict(self, offset: int, count: int) -> None: ...
+
+
+class StoredRows:
+    """A tensor's source whose rows lie in a file as they are, from `offset` on."""
+
+    def __init__(self, file: Storage, offset: int, row_bytes: int) -> None:
+        self.file, self.offset, self.row_bytes = file, offset, row_bytes
+
+    def __call__(self, start: int, stop: int, buffer: Bytes | None = None) -> Bytes:
+        size = (stop - start) * self.row_bytes
+        data = np.empty(size, np.uint8) if buffer is None else buffer[:size]
+        self.file.read_into(data, self.offset + start * self.row_bytes)
+        return data.reshape(stop - start, self.row_bytes)
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
     """A matrix [rows, columns] or a vector [columns], which counts as one row.
@@ -120,15 +142,27 @@ class Tensor:
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
-    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
-        """Rows `start` to `stop` as stored: contiguous uint8 [stop - start, row_bytes]."""
+    def read(self, start: int = 0, stop: int | None = None, buffer: Bytes | None = None) -> Bytes:
+        """Rows `start` to `stop` as stored: contiguous uint8 [stop - start, row_bytes].
+
+        Rows that come straight from a file are put at the start of `buffer`, if there is one.
+        """
         stop = self.rows if stop is None else stop
         if not 0 <= start <= stop <= self.rows:
             raise IndexError(f"tensor {self.name} has no rows {start} to {stop}")
-        data = np.ascontiguousarray(self.source(start, stop))
+        if isinstance(self.source, StoredRows):
+            data = self.source(start, stop, buffer)
+        else:
+            data = np.ascontiguousarray(self.source(start, stop))
         if data.dtype != np.uint8 or data.shape != (stop - start, self.row_bytes):
             raise ModelError(f"tensor {self.name} could not be read whole")
         return data
+
+    def evict(self, start: int, stop: int) -> None:
+        """Drop those rows from the system's file cache, if they come straight from a file."""
+        if isinstance(source := self.source, StoredRows):
+            size = self.row_bytes
+            source.file.evict(source.offset + start * size, (stop - start) * size)
 
     def floats(self, start: int = 0, stop: int | None = None) -> Floats:
         """Rows `start` to `stop` as float32 [stop - start, columns]."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cache, partial
 from itertools import accumulate
 
 import numpy as np
@@ -59,9 +60,9 @@ class Lowering:
         self.page_bytes: dict[Cache, int] = {}
         self._layers: dict[Attention, CacheLayer] = {}
         for node in graph.attentions:
-            cache, head = node.state.cache, HeadPage.of(node, settings.kv)
-            self._layers[node] = layer = CacheLayer(cache, self.page_bytes.get(cache, 0))
-            self.page_bytes[cache] = layer.offset + node.kv_heads * head.bytes
+            kind, head = node.state.cache, HeadPage.of(node, settings.kv)
+            self._layers[node] = layer = CacheLayer(kind, self.page_bytes.get(kind, 0))
+            self.page_bytes[kind] = layer.offset + node.kv_heads * head.bytes
 
         recurrent = [node for node in graph.nodes if isinstance(node, Convolution | Scan)]
         *offsets, self.slot_bytes = [0, *accumulate(map(state_bytes, recurrent))]
@@ -69,6 +70,7 @@ class Lowering:
         self._states = dict(zip(recurrent, layers, strict=True))
 
         self.calls: list[Call] = []
+        self._blocking = cache(partial(MatmulBlocking.of, tier, compute=settings.compute))
         self._matmul_inputs: dict[tuple[Buffer, Norm | None, Activations, int], Buffer] = {}
         for stage in plan(graph):
             self._lower(stage)
@@ -158,7 +160,7 @@ class Lowering:
             scale = node.scale
             if node.bias is not None:
                 bias = np.pad(node.bias.astype(np.float32), (0, stride - node.width))
-        blocking = MatmulBlocking.of(self._tier, shape, self._settings.compute)
+        blocking = self._blocking(shape)
         self._call(
             stage,
             Matmul(blocking, stage.out.rows, pairs, node.activation, gated, scale),

@@ -1,11 +1,13 @@
 """Weight packing: repacks tensors into the matmul's panel layout, a megabyte at a time."""
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
+from llathe.backends.capacity import uncacheable_bytes
 from llathe.backends.cpu.kernels.layouts import GROUPS, Layout
 from llathe.backends.cpu.kernels.packing import pack
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
@@ -14,7 +16,11 @@ from llathe.formats.tensor import Bytes, Tensor
 from llathe.jit import Tier
 
 CHUNK_BYTES = 2**20
-"""What is read at once. It is still in the cache when it is packed, and then it is freed."""
+"""What is read at once. It is still in the cache when it is packed."""
+RUN_BYTES = 2**25
+"""What a thread takes at once. Threads that enter a huge page together would each clear one."""
+FEWEST_RUNS = 16
+"""For each thread, so that all finish together, even where rows are quantized as they are read."""
 
 
 @dataclass(frozen=True)
@@ -55,25 +61,57 @@ class Packing:
         if round_up(len(rows), self.panel_rows) * self.row_bytes > len(panels):
             raise ValueError("the rows do not fit the packed matrix")
         packer = pack.specialize(tier, layout=self.layout)
-        packer.run(len(rows), rows=rows, panels=panels, blocks=self.blocks)
+        whole, left = divmod(len(rows), self.panel_rows)
+        packer.run(whole, rows=rows, panels=panels, blocks=self.blocks)
+        if left:
+            last = np.pad(rows[-left:], ((0, self.panel_rows - left), (0, 0)))
+            packer.run(1, rows=last, panels=panels[whole * last.size :], blocks=self.blocks)
 
 
-def pack_tensors(tier: Tier, threads: int, targets: Iterable[tuple[Tensor, Bytes]]) -> None:
-    """Pack each tensor into its memory, which starts as zeros."""
+def pack_tensors(
+    tier: Tier, threads: int, targets: Mapping[Tensor, Bytes], advance: Callable[[int], None]
+) -> None:
+    """Pack each tensor into its memory, which starts as zeros.
 
-    def pack_chunk(tensor: Tensor, packing: Packing, target: Bytes, rows: range) -> None:
-        packing.fill(tier, target, rows.start, tensor.read(rows.start, rows.stop))
+    `advance` is told, on the caller's thread, of each run of the tensors' bytes that is done.
+
+    Where the file does not fit in memory beside its packed copy, the first runs are evicted from
+    the system's cache once they are packed. Left to itself, the system would evict the oldest
+    pages, which are those about to be read, and so every start would read the whole file from disk.
+    """
+    total, abandoned = sum(tensor.nbytes for tensor in targets), threading.Event()
+    run_bytes, excess = min(RUN_BYTES, total // (FEWEST_RUNS * threads)), uncacheable_bytes(total)
+
+    def pack_run(tensor: Tensor, packing: Packing, starts: range, *, evict: bool) -> None:
+        buffer = np.empty(min(starts.step, tensor.rows) * tensor.row_bytes, np.uint8)
+        for start in starts:
+            if abandoned.is_set():
+                return
+            stop = min(start + starts.step, starts.stop)
+            packing.fill(tier, targets[tensor], start, tensor.read(start, stop, buffer))
+        if evict:
+            tensor.evict(starts.start, starts.stop)
 
     executor = ThreadPoolExecutor(threads, "llathe loader")
     try:
-        jobs = []
-        for tensor, target in targets:
+        jobs = {}
+        for tensor in targets:
             packing = Packing.of_tensor(tier, tensor)
-            step = round_up(CHUNK_BYTES // packing.row_bytes or 1, packing.panel_rows)
-            for start in range(0, tensor.rows, step):
-                rows = range(start, min(start + step, tensor.rows))
-                jobs.append(executor.submit(pack_chunk, tensor, packing, target, rows))
-        for job in jobs:
+            for starts in _runs(tensor.rows, packing, run_bytes):
+                size = (starts.stop - starts.start) * tensor.row_bytes
+                jobs[executor.submit(pack_run, tensor, packing, starts, evict=excess > 0)] = size
+                excess -= size
+        for job, size in jobs.items():
             job.result()
+            advance(size)
     finally:
+        abandoned.set()
         executor.shutdown(cancel_futures=True)
+
+
+def _runs(rows: int, packing: Packing, run_bytes: int) -> Iterator[range]:
+    """Each run's rows, in steps of a chunk."""
+    chunk = round_up(CHUNK_BYTES // packing.row_bytes or 1, packing.panel_rows)
+    run = round_up(run_bytes // packing.row_bytes or 1, chunk)
+    for start in range(0, rows, run):
+        yield range(start, min(start + run, rows), chunk)
