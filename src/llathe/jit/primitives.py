@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
+from llathe.jit.memory import constant_array
 from llathe.jit.trace import tier
-from llathe.jit.types import f32, f64, i8, i16, i32, u8, u16, u32
-from llathe.jit.values import Operand, Value, clamp, constant, matched, select, subroutine
+from llathe.jit.types import f32, f64, i8, i16, i32, i64, u8, u16, u32
+from llathe.jit.values import Operand, Value, clamp, constant, matched, select, subroutine, vector_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -145,6 +146,13 @@ def look_up(table: Sequence[int], indices: Value) -> Value:
         odd = (indices << (7 - bit)).view(i8) < 0
         choices = [select(odd, b, a) for a, b in zip(choices[0::2], choices[1::2], strict=True)]
     return choices[0]
+
+
+@primitive
+def look_up_shorts(table: Sequence[int], indices: Value) -> Value:
+    """`vpermi2w`, once for each 64 entries: table[index] for u16 indices and 64 * 2**n u16."""
+    entries = constant_array(u16, table)
+    return vector_of(entries[indices[lane].to(i64)].load() for lane in range(indices.type.lanes))
 
 
 @primitive

@@ -9,8 +9,8 @@ from llathe.jit.isa import common
 from llathe.jit.memory import Pointer
 from llathe.jit.target import Tier
 from llathe.jit.tile_unit import Tile
-from llathe.jit.types import i16, i32, u8
-from llathe.jit.values import Value, constant, effect, intrinsic
+from llathe.jit.types import i16, i32, u8, u16
+from llathe.jit.values import Value, constant, effect, intrinsic, select
 
 
 def _by_width(x: Value, avx2: str, avx512: str) -> str:
@@ -42,6 +42,15 @@ def look_up(table: Sequence[int], indices: Value) -> Value:
     # vpshufb looks within each 128 bits, so each gets the table.
     tables = constant(u8, [*table] * (indices.type.lanes // 16))
     return intrinsic(_by_width(indices, "pshuf.b", "pshuf.b"), indices.type, tables, indices)
+
+
+def look_up_shorts(table: Sequence[int], indices: Value) -> Value:
+    half = len(table) // 2
+    low, high = table[:half], table[half:]
+    if half == indices.type.lanes:
+        name = "llvm.x86.avx512.vpermi2var.hi.512"
+        return intrinsic(name, indices.type, constant(u16, low), indices, constant(u16, high))
+    return select(indices & half == 0, look_up_shorts(low, indices), look_up_shorts(high, indices))
 
 
 def pause() -> None:
@@ -103,6 +112,7 @@ AVX_VNNI = AVX2.extended("avx-vnni", "avxvnni", add_quads)
 AVX512_BW = AVX2.extended(
     "avx512-bw",
     "avx512f avx512bw avx512cd avx512dq avx512vl",
+    look_up_shorts,
     lanes=16,
     registers=32,
     cpu="x86-64-v4",
