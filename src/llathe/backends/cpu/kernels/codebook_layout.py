@@ -1,17 +1,17 @@
 """The base class of the types whose weights come from a codebook, four or eight at a time.
 
 A gather is microcode on AMD's cores, and on Intel's that are patched against Downfall. So a small
-codebook is held in AVX-512's registers and permuted, and otherwise each entry is loaded by itself.
-Unrolled, either would overflow the instruction caches. A small loop looks a block's entries up and
-leaves them on the stack, and tiles add the signs as they read them from there.
+codebook is held in AVX-512's registers and permuted, and otherwise each lane is loaded by itself.
+Unrolled, either would overflow the instruction caches. A small loop decodes a block to the stack
+instead, and tiles read their codes from there.
 """
 
 import operator
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, reduce
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,8 +32,11 @@ from llathe.jit import (
     u8,
     u16,
     u32,
+    vector_of,
 )
 
+STRETCH = 32
+"""Weights whose signs make one word: four octets."""
 LARGEST_PERMUTED = 1024
 """Entries in a codebook. Permuting takes time in proportion to them, and loading does not."""
 Bits = Sequence[int]
@@ -42,18 +45,12 @@ Bits = Sequence[int]
 _EVEN_BYTES = 0x00FF00FF
 
 
-class _Tables(NamedTuple):
-    levels: list[int]
-    """The code that each nibble stands for."""
-    words: list[int]
-    """The codebook. Each entry is the start of an octet's word, or all of it, without signs."""
-
-
 class CodebookLayout(QuantizedLayout):
     """weight = scale * part_scale * sign * codebook[index][place in the entry].
 
     Part scales are odd, and the file has only their upper bits. An octet is eight weights in a
-    row. Its word has a nibble for each: the first four are the bytes' low nibbles.
+    row. Its word has a nibble for each, the first four in the bytes' low halves: a sign, above the
+    number of a value in the codebook.
     """
 
     size, width, zero = 256, 8, 0
@@ -64,12 +61,12 @@ class CodebookLayout(QuantizedLayout):
 
     def __init__(self, panel_block: Pointer, group: Index) -> None:
         super().__init__(panel_block, group)
-        self._entries, self._octet = cache(self._look_up_block), cache(self._read_octet)
+        self._decoded = cache(self._decode)
 
     @classmethod
     @abstractmethod
     def codebook(cls) -> NDArray[np.int64]:
-        """[entries, entry_size], with at most 2 ** (16 / entry_size) values, and at most 8."""
+        """[entries, entry_size], with at most eight different values."""
 
     @classmethod
     @abstractmethod
@@ -80,14 +77,9 @@ class CodebookLayout(QuantizedLayout):
     def indices(self, first: int) -> tuple[Value, Value | None]:
         """Four indices, from number `first` on: their low bytes, and their high ones if any."""
 
-    @abstractmethod
-    def signs(self, octet: int) -> Value:
-        """An octet's word, in which a nibble's top bit is its sign. Other bits are ignored."""
-
-    @classmethod
-    def with_sign(cls, level: int) -> int:
-        """What a set sign bit makes of a value in the codebook."""
-        return -level
+    def signs(self, stretch: int) -> Value | None:
+        """Weight `4 * half + i` of an octet is negative if byte i has bit `4 * half + octet`."""
+        return None
 
     @classmethod
     def repack(cls, offset: int, stored: Words) -> Value:
@@ -111,63 +103,81 @@ class CodebookLayout(QuantizedLayout):
         return self.codes_plus(0, first)
 
     def codes_plus(self, offset: int, first: int) -> Value:
-        table = [(level + offset) % 256 for level in self._tables().levels]
-        return look_up(table, bits(self._octet(first // 8), first % 8, 4).view(u8)).view(i32)
+        return self._decoded(offset)[first // 4].load(tier().lanes)
 
-    def _read_octet(self, octet: int) -> Value:
-        """An octet's word, whose nibbles choose among the sixteen levels."""
-        word, turn = divmod(octet, self.entry_size // 4)
-        entries = self._entries()[word].load(tier().lanes) >> 2 * turn
-        return entries & 0x77777777 | self.signs(octet) & 0x88888888
+    def _decode(self, offset: int) -> Pointer:
+        """The block's codes plus `offset`: [size / 4, lanes] words."""
+        lanes, stretches = tier().lanes, self.size // STRETCH
+        levels, entries = self._tables()
+        table = [(level + offset) % 256 for level in levels]
+        permutes = tier().has(look_up_shorts) and len(entries) <= LARGEST_PERMUTED
+        octets_of = self._permuted if permutes else self._loaded
+        indices, signs = self._spread_indices(), stack_array(u32, stretches, lanes)
+        words = [self.signs(stretch) for stretch in range(stretches)]
+        for index, word in enumerate(words):
+            if word is not None:
+                signs[index].store(word)
+        codes = stack_array(i32, stretches, STRETCH // 8, 2, lanes)
+        for stretch in loop(stretches):
+            quads = range(STRETCH // self.entry_size // 4)
+            octets = (word for quad in quads for word in octets_of(indices[stretch, quad]))
+            for octet, word in enumerate(octets):
+                if words[0] is not None:
+                    word |= signs[stretch].load(lanes) << 3 - octet & 0x88888888
+                for half in range(2):
+                    nibbles = bits(word, 4 * half, 4).view(u8)
+                    codes[stretch, octet, half].store(look_up(table, nibbles).view(i32))
+        return codes.view(i32, lanes)
 
-    def _look_up_block(self) -> Pointer:
-        """The block's entries, two in a word, the second in the gaps of the first: [?, lanes]."""
-        lanes, quads = tier().lanes, self.size // self.entry_size // 4
-        indices, entries = (stack_array(u32, quads, 2, lanes) for _ in range(2))
-        for quad in range(quads):
+    def _spread_indices(self) -> Pointer:
+        """The block's indices, four at a time: u16 [stretches, quads, even or odd, lanes, 2]."""
+        quads = STRETCH // self.entry_size // 4
+        indices = stack_array(u16, self.size // STRETCH, quads, 2, tier().lanes, 2)
+        for quad in range(self.size // self.entry_size // 4):
             low, high = self.indices(4 * quad)
             even, odd = low & _EVEN_BYTES, low >> 8 & _EVEN_BYTES
             if high is not None:
-                even, odd = even | high << 8 & ~_EVEN_BYTES, odd | high & ~_EVEN_BYTES
-            indices[quad, 0].store(even)
-            indices[quad, 1].store(odd)
-        permutes = tier().has(look_up_shorts) and len(self._tables().words) <= LARGEST_PERMUTED
-        for index in loop(quads):
-            (self._permute if permutes else self._load)(indices[index], entries[index])
-        return entries.view(u32, lanes)
+                even, odd = even | high << 8 & _EVEN_BYTES << 8, odd | high & _EVEN_BYTES << 8
+            for side, pairs in enumerate((even, odd)):
+                indices[divmod(quad, quads)][side].store(pairs.view(u16))
+        return indices
 
-    def _load(self, indices: Pointer, entries: Pointer) -> None:
-        """Two words of `entries` from four `indices`: u16 [even or odd, lanes, 2]."""
-        codebook = constant_array(u32, self._tables().words)
-        indices = indices.view(u16, tier().lanes, 2)
-        for word in loop(2):
-            for row in range(tier().lanes):
-                even, odd = (codebook[indices[x, row, word].load().to(i64)].load() for x in (0, 1))
-                entries[word, row].store(even + (odd << self._field_bits()))
+    def _loaded(self, indices: Pointer) -> Iterator[Value]:
+        """The words of the octets that four indices give, without signs, loaded lane by lane."""
+        codebook = constant_array(u32, self._tables()[1])
+        for pair in range(2):
+            even, odd = (
+                vector_of(
+                    codebook[indices[side, row, pair].load().to(i64)].load()
+                    for row in range(tier().lanes)
+                )
+                for side in range(2)
+            )
+            yield from (even, odd) if self.entry_size == 8 else [even | odd << 4]
 
-    def _permute(self, indices: Pointer, entries: Pointer) -> None:
-        """The same, from entries of 16 bits: a word's high half is folded into its low one."""
-        lanes, gap = tier().lanes, self._field_bits()
+    def _permuted(self, indices: Pointer) -> Iterator[Value]:
+        """The same, from entries of 16 bits, whose high half is folded into the low one's gaps."""
+        lanes, gap = tier().lanes, 16 // self.entry_size
         own = 0xFFFF // ((1 << gap) + 1)
-        table = [word & own | word >> 16 << gap for word in self._tables().words]
-        even, odd = (look_up_shorts(table, indices[x].view(u16).load(2 * lanes)) for x in (0, 1))
+        table = [word & own | word >> 16 << gap for word in self._tables()[1]]
+        even, odd = (look_up_shorts(table, indices[side].load(2 * lanes)) for side in range(2))
+        # Unfolded, the odd entry lies in the gaps of the even one.
         low, high = even & own | odd << gap & ~own, even >> gap & own | odd & ~own
-        for word in range(2):
-            halves = (at + side for at in range(word, 2 * lanes, 2) for side in (0, 2 * lanes))
-            entries[word].store(low.shuffle(halves, high).view(u32))
-
-    @classmethod
-    def _field_bits(cls) -> int:
-        """Of a weight in an entry."""
-        return 16 // cls.entry_size
+        for pair in range(2):
+            order = (at + side for at in range(pair, 2 * lanes, 2) for side in (0, 2 * lanes))
+            word = low.shuffle(order, high).view(u32)
+            yield from (word & 0x33333333, word >> 2 & 0x33333333) if gap == 2 else [word]
 
     @classmethod
     @cache
-    def _tables(cls) -> _Tables:
+    def _tables(cls) -> tuple[list[int], list[int]]:
+        """Sixteen levels, the last eight negated, and each entry as a word of their numbers.
+
+        An entry's first four weights are the word's low nibbles, and any others the high ones.
+        """
         codebook = cls.codebook()
-        values = np.unique(codebook)
+        levels = np.unique(codebook)
         shifts = [8 * (place % 4) + 4 * (place // 4) for place in range(cls.entry_size)]
-        words = (np.searchsorted(values, codebook) << shifts).sum(1)
-        # Four values come twice, so that a nibble's third bit may belong to another entry.
-        eight = np.resize(np.resize(values, min(8, 1 << cls._field_bits())), 8).tolist()
-        return _Tables([*eight, *map(cls.with_sign, eight)], words.tolist())
+        entries = (np.searchsorted(levels, codebook) << shifts).sum(1)
+        eight = np.resize(levels, 8)
+        return [*eight.tolist(), *(-eight).tolist()], entries.tolist()

@@ -41,7 +41,7 @@ def _dealt_words(offset: int, size: int, width: int) -> dict[int, Bits]:
 
 
 def _sign_word(octets: Sequence[Bits]) -> Bits:
-    """The signs of four octets: octet n has bit n of each nibble."""
+    """The signs of four octets, in the order of `CodebookLayout.signs`."""
     return _dealt([[octet[half + i]] for half in (0, 4) for octet in octets for i in range(4)])
 
 
@@ -67,8 +67,8 @@ class IQ3S(CodebookLayout):
     def indices(self, first: int) -> tuple[Value, Value]:
         return self.word(2 + first), field(self.word, 66, first, width=1, run=4)
 
-    def signs(self, octet: int) -> Value:
-        return self.word(74 + octet // 4 * 4) << 3 - octet % 4
+    def signs(self, stretch: int) -> Value:
+        return self.word(74 + 4 * stretch)
 
     def part_scales(self, first: int) -> Value:
         return _odd(field(self.word, 106, first, width=4, run=4))
@@ -91,8 +91,8 @@ class IQ2S(CodebookLayout):
     def indices(self, first: int) -> tuple[Value, Value]:
         return self.word(2 + first), field(self.word, 66, first, width=2, run=4)
 
-    def signs(self, octet: int) -> Value:
-        return self.word(34 + octet // 4 * 4) << 3 - octet % 4
+    def signs(self, stretch: int) -> Value:
+        return self.word(34 + 4 * stretch)
 
     def part_scales(self, first: int) -> Value:
         return _odd(field(self.word, 74, first, width=4, run=4))
@@ -125,9 +125,9 @@ class _SevenSigns(CodebookLayout):
             parities ^= parities << shift
         return parities & _LOW_28 | word & ~_LOW_28
 
-    def signs(self, octet: int) -> Value:
-        parities = self.word(self.sign_words[octet // 4]) & _LOW_28
-        return (parities ^ parities << 4) << 3 - octet % 4
+    def signs(self, stretch: int) -> Value:
+        parities = self.word(self.sign_words[stretch]) & _LOW_28
+        return parities ^ parities << 4
 
     def spare(self, stretch: int) -> Value:
         return self.word(self.sign_words[stretch]) >> 28
@@ -195,22 +195,17 @@ class IQ2XS(_SevenSigns):
 
 
 class _Ternary(CodebookLayout):
-    """A type whose weights are -1, 0 or 1, plus a delta of 1/8 that has an octet's sign."""
+    """A type whose weights are -1, 0 or 1, plus a delta of 1/8 or -1/8, and have no signs.
+
+    The delta's sign serves as a twelfth bit of the index, into a codebook of twice the size.
+    """
 
     largest, unit = 9, 1 / 8
 
     @classmethod
     def codebook(cls) -> NDArray[np.int64]:
-        return 8 * _grid("IQ1_S") + 1
-
-    @classmethod
-    def with_sign(cls, level: int) -> int:
-        return level - 2
-
-
-def _everywhere(word: Value, bit: int) -> Value:
-    """One bit of a word in all its bits."""
-    return ((word << 31 - bit).view(i32) >> 31).view(u32)
+        eighths = 8 * _grid("IQ1_S")
+        return np.concatenate([eighths + 1, eighths - 1])
 
 
 class IQ1S(_Ternary):
@@ -234,11 +229,9 @@ class IQ1S(_Ternary):
 
     def indices(self, first: int) -> tuple[Value, Value]:
         part = first // 4
-        return self.word(2 + first), bits(self.word(34 + part // 2 * 4), part % 2 * 3, 3)
-
-    def signs(self, octet: int) -> Value:
-        part = octet // 4
-        return _everywhere(self.word(38 + part // 4 * 8), part % 4 * 8 + 7)
+        high = bits(self.word(34 + part // 2 * 4), part % 2 * 3, 3)
+        delta = (self.word(38 + part // 4 * 8) << 24 - part % 4 * 8).view(i32) >> 31
+        return self.word(2 + first), high | bits(delta.view(u32), 3, 1, to=3)
 
     def part_scales(self, first: int) -> Value:
         low, high = self.word(34 + 2 * first), self.word(38 + 2 * first)
@@ -264,10 +257,7 @@ class IQ1M(_Ternary):
         return words
 
     def indices(self, first: int) -> tuple[Value, Value]:
-        return self.word(first), bits(self.word(32 + first // 8 * 4), first % 8, 3)
-
-    def signs(self, octet: int) -> Value:
-        return _everywhere(self.word(32 + octet // 8 * 4), octet % 4 * 8 + (octet & 4) + 3)
+        return self.word(first), field(self.word, 32, first, width=4, run=4)
 
     def scale(self) -> Value:
         nibbles = bits(self.word(48), 6, 2) | bits(self.word(52), 6, 2, to=2)
