@@ -10,7 +10,9 @@ from llathe.jit import Pointer, Value, Work, f32, i8, i16, i32, i64, kernel, u8,
 TIERS = list(dict.fromkeys([*EVERY_TIER, "portable"]))
 TYPES = {"float32": f32, "int8": i8, "uint8": u8, "int16": i16, "uint16": u16, "int32": i32}
 TABLE = (200, 3, 255, 0, 17, 128, 127, 9, 1, 2, 4, 8, 16, 32, 64, 99)
+SHORTS = [index * 40503 % 2**16 for index in range(256)]
 FORMULAS = {
+    "look_up_shorts": lambda x: jit.look_up_shorts(SHORTS, x),
     "look_up": lambda x: jit.look_up(TABLE, x),
     "mixed": lambda a, b: jit.select(a < b, (a - 3) * b >> 2, -a ^ ~b),
     "clamp": lambda x: jit.clamp(x, -1, 2),
@@ -109,6 +111,17 @@ class TestPrimitives:
         indices = integers(np.uint8, 0) % 16
         got = apply(tier, "look_up", np.uint8, indices)
         np.testing.assert_array_equal(got, np.array(TABLE)[indices])
+
+    def test_look_up_shorts(self, tier):
+        indices = integers(np.uint16, 0) % len(SHORTS)
+        got = apply(tier, "look_up_shorts", np.uint16, indices)
+        np.testing.assert_array_equal(got, np.array(SHORTS)[indices])
+
+    def test_times_power_of_two_overflows_and_rounds_subnormals(self, tier):
+        x, exponents = np.random.default_rng(0).standard_normal(1024, np.float32), np.r_[-512:512]
+        got = apply(tier, "times_power_of_two", np.float32, x, exponents.astype(np.float32))
+        with np.errstate(over="ignore", under="ignore"):
+            np.testing.assert_array_equal(got, np.ldexp(x, exponents))
 
     def test_multiply_add_rounds_as_the_tier_says(self, tier):
         a, b, c = np.random.default_rng(0).standard_normal((3, 4096), np.float32)

@@ -27,6 +27,7 @@ from llathe.jit.primitives import (
     multiply_add,
     pause,
     pin,
+    times_power_of_two,
     to_half,
     widening_product,
 )
@@ -128,6 +129,7 @@ __all__ = [
     "tier",
     "tile_registers",
     "tiles",
+    "times_power_of_two",
     "to_bfloat",
     "to_half",
     "u8",

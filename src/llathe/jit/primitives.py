@@ -52,6 +52,15 @@ def _fused(a: Value, b: Value, c: Value) -> Value:
 
 
 @primitive
+@outlined
+def times_power_of_two(x: Value, exponent: Value) -> Value:
+    """`vscalefps`: x * 2 ** exponent in f32, for whole exponents of up to 512 in size."""
+    # Floats from 2**23 on are 1 apart, so the sum's low bits are a double's biased exponent.
+    power = ((exponent + (2**23 + 1023)).view(i32).to(i64) << 52).view(f64)
+    return (x.to(f64) * power).to(f32)
+
+
+@primitive
 def widening_product(a: Value, b: Value) -> Value:
     """Arm's `smull`: i8 by i8 as i16, or i16 by i16 as i32."""
     wide = {8: i16, 16: i32}[a.type.bits]

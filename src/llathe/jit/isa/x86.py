@@ -17,6 +17,12 @@ def _by_width(x: Value, avx2: str, avx512: str) -> str:
     return {32: f"llvm.x86.avx2.{avx2}", 64: f"llvm.x86.avx512.{avx512}.512"}[x.type.bytes]
 
 
+def times_power_of_two(x: Value, exponent: Value) -> Value:
+    every_lane, usual_rounding = constant(i16, -1), constant(i32, 4)
+    name = "llvm.x86.avx512.mask.scalef.ps.512"
+    return intrinsic(name, x.type, x, exponent, x, every_lane, usual_rounding)
+
+
 def dot_pairs(a: Value, b: Value) -> Value:
     # With VNNI, LLVM joins this and the addition after it into vpdpwssd.
     return intrinsic(_by_width(a, "pmadd.wd", "pmaddw.d"), i32[a.type.lanes // 2], a, b)
@@ -112,7 +118,7 @@ AVX_VNNI = AVX2.extended("avx-vnni", "avxvnni", add_quads)
 AVX512_BW = AVX2.extended(
     "avx512-bw",
     "avx512f avx512bw avx512cd avx512dq avx512vl",
-    look_up_shorts,
+    *(look_up_shorts, times_power_of_two),
     lanes=16,
     registers=32,
     cpu="x86-64-v4",

@@ -203,6 +203,10 @@ class MXFP4(NonLinearLayout):
         """
         return (maximum(self.single(0).to(u32), 1) - 1 << 23).view(f32)
 
+    def exponent(self) -> Value:
+        """The scale's base-2 logarithm, as an f32."""
+        return (self.single(0).to(i32) - 128).to(f32)
+
 
 LAYOUTS: dict[str, type[Layout]] = {
     "F32": F32,

@@ -21,6 +21,7 @@ from llathe.backends.cpu.kernels.arithmetic.base import (
     steps_of,
 )
 from llathe.backends.cpu.kernels.layouts import QuantizedLayout
+from llathe.backends.cpu.kernels.weight_types import MXFP4
 from llathe.jit import (
     Index,
     Pointer,
@@ -37,6 +38,7 @@ from llathe.jit import (
     multiply_add,
     pin,
     tier,
+    times_power_of_two,
     u32,
 )
 
@@ -100,6 +102,10 @@ class Integers(Arithmetic):
         """Whether the f32 totals stay in registers. Mostly not, as they change once a block."""
         return False
 
+    def keeps_exponents(self, tier: Tier) -> bool:
+        """Whether scales are kept as exponents, which Zen applies without using a multiplier."""
+        return issubclass(self.layout, MXFP4) and tier.has(times_power_of_two)
+
     def cell_registers(self, tier: Tier) -> int:
         # A block with parts has its own sum beside the part's. Sixteen registers are too few for
         # both, and there the block's, which is touched less, is left to the stack.
@@ -112,6 +118,8 @@ class Integers(Arithmetic):
         weights = Vectors(steps, partial(self.operand, codes))
 
         def scale(index: int) -> Value:
+            if isinstance(block, MXFP4) and self.keeps_exponents(tier()):
+                return block.exponent()
             if index and self.offset:
                 return multiply_add(block.scale(), -self.offset, -block.minimum())
             return -block.minimum() if index else block.scale()
@@ -184,6 +192,9 @@ class Integers(Arithmetic):
     ) -> Value:
         """`scales` is the scale and, if there is one, -minimum."""
         activations = self.activations
+        if self.keeps_exponents(tier()):
+            value = times_power_of_two(dot.to(f32), scales[0])
+            return multiply_add(value, activations.scale(token), total)
         if group.part_minima:
             minima = self._minima(group.part_minima, activations.sums(token))
             if self.zero is None:
