@@ -11,7 +11,16 @@ from typing import ParamSpec, TypeVar
 from llathe.jit.memory import constant_array
 from llathe.jit.trace import tier
 from llathe.jit.types import f32, f64, i8, i16, i32, i64, u8, u16, u32
-from llathe.jit.values import Operand, Value, clamp, constant, matched, select, subroutine, vector_of
+from llathe.jit.values import (
+    Operand,
+    Value,
+    clamp,
+    constant,
+    matched,
+    select,
+    subroutine,
+    vector_of,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from llathe.backends.cpu.kernels.layouts import QuantizedLayout, Words, bits
 from llathe.jit import (
+    CACHE_LINE,
     Index,
     Pointer,
     Value,
@@ -119,6 +120,7 @@ class CodebookLayout(QuantizedLayout):
                 signs[index].store(word)
         codes = stack_array(i32, stretches, STRETCH // 8, 2, lanes)
         for stretch in loop(stretches):
+            self._prefetch(stretch)
             quads = range(STRETCH // self.entry_size // 4)
             octets = (word for quad in quads for word in octets_of(indices[stretch, quad]))
             for octet, word in enumerate(octets):
@@ -128,6 +130,13 @@ class CodebookLayout(QuantizedLayout):
                     nibbles = bits(word, 4 * half, 4).view(u8)
                     codes[stretch, octet, half].store(look_up(table, nibbles).view(i32))
         return codes.view(i32, lanes)
+
+    def _prefetch(self, stretch: Value) -> None:
+        """A share of the panel's next block. Most of a tile's time is spent in decoding's loop."""
+        share = self.bytes * tier().lanes * STRETCH // self.size
+        upcoming = self._block[self.bytes, self._first_row * self.bytes + stretch * share]
+        for offset in range(0, share, CACHE_LINE):
+            upcoming[offset].prefetch()
 
     def _spread_indices(self) -> Pointer:
         """The block's indices, four at a time: u16 [stretches, quads, even or odd, lanes, 2]."""
