@@ -14,6 +14,7 @@ from support.graphs import random_tensor, transformer
 
 from llathe.backends.cpu.kernels import attention, roofline, rows, worker
 from llathe.backends.cpu.kernels.blockwise import blockwise
+from llathe.backends.cpu.kernels.codebook_layout import CodebookLayout
 from llathe.backends.cpu.kernels.packing import embed, pack
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
 from llathe.backends.cpu.launchers import Matmul
@@ -80,11 +81,13 @@ def test_a_weight_types_kernels(tier, system, type):
         prompt, prompt
     )
     tier, layout = find_tier(tier), LAYOUTS[type]
-    check(matmul_kernel(tier, type, 64), system, prompt)
-    check(matmul_kernel(tier, type, 1), system, decoding)
+    decodes_to_stack = issubclass(layout, CodebookLayout)
+    check(matmul_kernel(tier, type, 64), system, prompt, large_frame=decodes_to_stack)
+    check(matmul_kernel(tier, type, 1), system, decoding, large_frame=decodes_to_stack)
     check(matmul_blocking(tier, layout).preparer(4096), system)
     check(pack.specialize(tier, layout=layout), system)
-    check(embed.specialize(tier, layout=layout, blocks=4, scale=1.0), system)
+    lookup = embed.specialize(tier, layout=layout, blocks=4, scale=1.0)
+    check(lookup, system, large_frame=decodes_to_stack)
 
 
 @pytest.mark.parametrize(("tier", "system", "kv"), cases(KV_BYTES_PER_VALUE))

@@ -15,7 +15,7 @@ from support.graphs import (
 )
 
 from llathe.errors import ModelError
-from llathe.formats.tensor import F16, F32, Q4_0, Q8_0, Tensor
+from llathe.formats.tensor import CODEBOOK_TYPES, F16, F32, MXFP4, Q4_0, Q8_0, Tensor
 from llathe.graph import (
     Attention,
     Batch,
@@ -111,6 +111,21 @@ def test_experts_with_any_numbers_of_tokens(types, hidden, activation, biased):
     x, logits = table(5 * noise(tokens, 96)), table(noise(tokens, 16) - np.arange(16))
     node = x + random_experts(rng, x, logits, Router(3), types, hidden, activation, biased)
     assert_as_reference(node, tokens, [1, 2, 247])
+
+
+@pytest.mark.parametrize(
+    "type",
+    [MXFP4, *(pytest.param(type, marks=pytest.mark.exhaustive) for type in CODEBOOK_TYPES)],
+    ids=lambda type: type.name,
+)
+def test_quantized_experts_give_the_same_bits_in_groups_of_any_size(type):
+    rng, tokens = np.random.default_rng(0), 40
+    x, logits = table(noise(tokens, 256)), table(noise(tokens, 12) - np.arange(12) / 3)
+    node = random_experts(rng, x, logits, Router(2), [type] * 3, 256)
+    together, want = (evaluate(node, range(tokens), device) for device in ("cpu", "reference"))
+    # Activations are rounded to 8 bits twice, which moves a result by about 1% of the usual size.
+    assert np.linalg.norm(together - want) < 0.02 * np.linalg.norm(want)
+    np.testing.assert_array_equal(evaluate(node, range(tokens), sizes=[1] * tokens), together)
 
 
 def test_fused_clamped_gates_have_their_biases():

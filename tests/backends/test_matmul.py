@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support.graphs import (
     BACKENDS,
+    DEFAULT_TIER,
     EVERY_TIER,
     TARGETS,
     compile_graph,
@@ -20,8 +21,11 @@ from llathe.backends.gpu.weights import CPU_ONLY
 from llathe.errors import ModelError
 from llathe.formats.tensor import (
     BF16,
+    CODEBOOK_TYPES,
     F16,
     F32,
+    IQ1_M,
+    IQ3_S,
     IQ4_XS,
     MXFP4,
     Q4_0,
@@ -57,7 +61,16 @@ def assert_close(got, x, weight, bound):
 ROUNDING = [*BACKENDS, *["gpu-int8"] * ("gpu" in BACKENDS)]
 CASES = [(type, tier) for type in TYPES for tier in TARGETS if tier != "gpu-plain"]
 CASES += [(type, "gpu-int8") for type in TYPES if type.quantized and "gpu" in BACKENDS]
-CASES = [(type, tier) for type, tier in CASES if not ("gpu" in tier and type in CPU_ONLY)]
+CASES = [case for case in CASES if case[0] not in CPU_ONLY]
+# Codebook types take seconds to compile. These have entries of four and eight weights, which are
+# permuted or loaded, with and without signs. Embeddings check each type's bits.
+CASES += [
+    pytest.param(type, tier, marks=() if quick else pytest.mark.exhaustive)
+    for type in CPU_ONLY
+    for tier in TARGETS
+    if "gpu" not in tier
+    for quick in [type in (MXFP4, IQ3_S, IQ1_M) and tier == DEFAULT_TIER]
+]
 # One type for each arithmetic of every other tier. `make test-tiers` has the rest.
 SAMPLES = {
     "amx": (BF16, Q8_0, Q4_K),
@@ -105,7 +118,22 @@ def test_every_exponent_of_mxfp4():
     assert not got[:2].any()
 
 
-@pytest.mark.parametrize("type", [type for type in TYPES if type.quantized], ids=name)
+@pytest.mark.parametrize("type", CODEBOOK_TYPES, ids=name)
+def test_a_codebook_type_is_read_as_gguf_reads_it(type):
+    """There are enough blocks to meet every entry of the largest codebook."""
+    weight = random_tensor(np.random.default_rng(6), type, 500, 512)
+    np.testing.assert_array_equal(evaluate(Embed(weight), range(500)), weight.floats())
+
+
+@pytest.mark.parametrize(
+    "type",
+    [
+        pytest.param(type, marks=[pytest.mark.exhaustive] * (type in CPU_ONLY))
+        for type in TYPES
+        if type.quantized
+    ],
+    ids=name,
+)
 def test_f32_compute_never_rounds_activations(type):
     rng = np.random.default_rng(2)
     x = rng.standard_normal((9, 256), np.float32)

@@ -2,6 +2,7 @@
 
 import re
 
+import gguf
 import numpy as np
 import pytest
 from support.oracles import require_modules
@@ -9,7 +10,7 @@ from support.perplexity import PROSE, ours, statistics, theirs
 from support.tiny import write_tiny_gguf
 
 import llathe
-from llathe.formats.tensor import TYPES
+from llathe.formats.tensor import CODEBOOK_TYPES, TYPES
 from llathe.measure.perplexity_base import Base, write_base
 from llathe.models import open_checkpoint
 
@@ -66,10 +67,39 @@ def tiny(tmp_path_factory):
     return model, folder / "base"
 
 
-@pytest.mark.parametrize("name", [type.name for type in TYPES if type.quantized])
+def even_importance(model, path):
+    """An importance matrix in which all columns count alike. The smallest types need one."""
+    writer = gguf.GGUFWriter(path, "imatrix")
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", ["none"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for name, tensor in open_checkpoint(model).tensors.items():
+        writer.add_tensor(f"{name}.in_sum2", np.ones((1, tensor.columns), np.float32))
+        writer.add_tensor(f"{name}.counts", np.ones((1, 1), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(type.name, marks=[pytest.mark.exhaustive] * (type in CODEBOOK_TYPES))
+        for type in TYPES
+        if type.quantized
+    ],
+)
 def test_every_type_is_as_close_to_the_float_model_as_in_llama_cpp(tiny, tmp_path, name):
     (model, base), file = tiny, tmp_path / "quantized.gguf"
-    theirs("quantize", "--pure", model, file, name, 1)
+    if name == "MXFP4" or name in [type.name for type in CODEBOOK_TYPES]:
+        # Not all of these have a file type that means them alone.
+        flags = ["--imatrix", even_importance(model, tmp_path / "importance.gguf")]
+        theirs("quantize", *flags, "--tensor-type", f"blk={name}", model, file, "Q8_0", 1)
+    else:
+        theirs("quantize", "--pure", model, file, name, 1)
     assert open_checkpoint(file).tensors["blk.0.ffn_up.weight"].type.name == name
     flags = ["-c", 64, *OWN_KERNELS]
     summary, expected = (statistics(program, file, base, *flags) for program in (ours, theirs))

@@ -19,6 +19,7 @@ from llathe.backends.program import Settings
 from llathe.formats.tensor import (
     BF16,
     F16,
+    IQ1_M,
     IQ4_NL,
     MXFP4,
     Q4_0,
@@ -71,8 +72,12 @@ def _weights(rng: np.random.Generator, kind: TensorType) -> Tensor:
         data = rng.integers(0, 256, (floats.size // layout.size, layout.bytes), np.uint8)
         width = layout.largest.bit_length() if layout.zero == 0 else layout.width
         exponent = -width - (2 if layout.parts == 1 else 8)
+        scale = np.array([2.0**exponent], np.float16)
         for offset in layout.halves:
-            data[:, offset : offset + 2] = np.array([2.0**exponent], np.float16).view(np.uint8)
+            data[:, offset : offset + 2] = scale.view(np.uint8)
+        if kind == IQ1_M:  # Its scale is the top nibbles of its last four shorts.
+            nibbles = scale.view(np.uint16) >> [0, 4, 8, 12] & 15
+            data[:, 49::2] = data[:, 49::2] & 15 | nibbles << 4
         if kind == MXFP4:
             data[:, 0] = 128 + exponent
     return Tensor.from_bytes(
