@@ -21,6 +21,7 @@ from llathe.graph import (
     Batch,
     Concatenate,
     Experts,
+    GatedLinear,
     Graph,
     HeadLinear,
     Linear,
@@ -118,14 +119,21 @@ def test_experts_with_any_numbers_of_tokens(types, hidden, activation, biased):
     [MXFP4, *(pytest.param(type, marks=pytest.mark.exhaustive) for type in CODEBOOK_TYPES)],
     ids=lambda type: type.name,
 )
-def test_quantized_experts_give_the_same_bits_in_groups_of_any_size(type):
+def test_a_quantized_expert_gives_the_bits_of_a_dense_mlp_in_groups_of_any_size(type):
     rng, tokens = np.random.default_rng(0), 40
-    x, logits = table(noise(tokens, 256)), table(noise(tokens, 12) - np.arange(12) / 3)
-    node = random_experts(rng, x, logits, Router(2), [type] * 3, 256)
-    together, want = (evaluate(node, range(tokens), device) for device in ("cpu", "reference"))
-    # Activations are rounded to 8 bits twice, which moves a result by about 1% of the usual size.
-    assert np.linalg.norm(together - want) < 0.02 * np.linalg.norm(want)
-    np.testing.assert_array_equal(evaluate(node, range(tokens), sizes=[1] * tokens), together)
+    x, logits = table(noise(tokens, 256)), noise(tokens, 8) - np.arange(8) / 3
+    node = random_experts(rng, x, table(logits), Router(1), [type] * 3, 256)
+
+    def dense(expert):
+        gate, up, down = (
+            Tensor.from_bytes("t", type, (256, 256), stack.read(256 * expert, 256 * (expert + 1)))
+            for stack in (node.gate, node.up, node.down)
+        )
+        return evaluate(Linear(GatedLinear(x, gate, up, "silu"), down), range(tokens))
+
+    want = np.choose(logits.argmax(1)[:, None], [dense(expert) for expert in range(8)])
+    for sizes in ([tokens], [1] * tokens):
+        np.testing.assert_array_equal(evaluate(node, range(tokens), sizes=sizes), want)
 
 
 def test_fused_clamped_gates_have_their_biases():
