@@ -15,12 +15,13 @@ from support.graphs import (
 )
 
 from llathe.errors import ModelError
-from llathe.formats.tensor import F16, F32, Q4_0, Q8_0, Tensor
+from llathe.formats.tensor import CODEBOOK_TYPES, F16, F32, MXFP4, Q4_0, Q8_0, Tensor
 from llathe.graph import (
     Attention,
     Batch,
     Concatenate,
     Experts,
+    GatedLinear,
     Graph,
     HeadLinear,
     Linear,
@@ -111,6 +112,28 @@ def test_experts_with_any_numbers_of_tokens(types, hidden, activation, biased):
     x, logits = table(5 * noise(tokens, 96)), table(noise(tokens, 16) - np.arange(16))
     node = x + random_experts(rng, x, logits, Router(3), types, hidden, activation, biased)
     assert_as_reference(node, tokens, [1, 2, 247])
+
+
+@pytest.mark.parametrize(
+    "type",
+    [MXFP4, *(pytest.param(type, marks=pytest.mark.exhaustive) for type in CODEBOOK_TYPES)],
+    ids=lambda type: type.name,
+)
+def test_a_quantized_expert_gives_the_bits_of_a_dense_mlp_in_groups_of_any_size(type):
+    rng, tokens = np.random.default_rng(0), 40
+    x, logits = table(noise(tokens, 256)), noise(tokens, 8) - np.arange(8) / 3
+    node = random_experts(rng, x, table(logits), Router(1), [type] * 3, 256)
+
+    def dense(expert):
+        gate, up, down = (
+            Tensor.from_bytes("t", type, (256, 256), stack.read(256 * expert, 256 * (expert + 1)))
+            for stack in (node.gate, node.up, node.down)
+        )
+        return evaluate(Linear(GatedLinear(x, gate, up, "silu"), down), range(tokens))
+
+    want = np.choose(logits.argmax(1)[:, None], [dense(expert) for expert in range(8)])
+    for sizes in ([tokens], [1] * tokens):
+        np.testing.assert_array_equal(evaluate(node, range(tokens), sizes=sizes), want)
 
 
 def test_fused_clamped_gates_have_their_biases():
