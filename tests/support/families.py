@@ -36,6 +36,8 @@ class Case:
     dtype: str = "float32"
     shard_size: str = "1GB"
     mxfp4: bool = False
+    towers: dict | None = None
+    """The rest of a multimodal config, of which `config` is the text model's part."""
 
 
 def rope(kind="default", theta=500.0, **parameters):
@@ -181,12 +183,16 @@ def _random_model(case):
     elif case.model_type == "mistral3":
         settings = {"text_config": settings, "vision_config": vision, "image_token_index": 999}
         kind = transformers.AutoModelForImageTextToText
+    elif case.towers:
+        settings = {"text_config": settings, **json.loads(json.dumps(case.towers))}
+        kind = transformers.AutoModelForImageTextToText
     config = transformers.AutoConfig.for_model(case.model_type, **settings)
     # Only the eager form applies Gemma 2's soft cap.
     model = kind.from_config(config, attn_implementation="eager")
-    biases = [(name, x) for name, x in model.named_buffers() if name.endswith("correction_bias")]
+    learned = ("correction_bias", "expert_bias", "layer_scalar")
+    buffers = [(name, x) for name, x in model.named_buffers() if name.endswith(learned)]
     with torch.no_grad():
-        for name, weight in [*model.named_parameters(), *biases]:
+        for name, weight in [*model.named_parameters(), *buffers]:
             if weight.ndim == 1 or name.endswith("_bias"):
                 weight += torch.randn_like(weight) / 4
             elif case.model_type == "gpt_oss" and name.endswith("gate_up_proj"):

@@ -22,14 +22,19 @@ def expert_count(model: Transformer) -> int:
     return model.settings.integer("expert_count")
 
 
-def routed_experts(block: Block, x: Node, activation: Gate, router: Router) -> Node:
-    """The weighted sum of the experts that `router` chooses: [rows, width] to [rows, width]."""
+def routed_experts(
+    block: Block, x: Node, activation: Gate, router: Router, *, routed_by: Node | None = None
+) -> Node:
+    """The weighted sum of the experts that `router` chooses: [rows, width] to [rows, width].
+
+    The router reads `routed_by` if it is given, and otherwise `x`.
+    """
     model, count = block.model, expert_count(block.model)
     name = block.named("ffn_gate_inp")
     weight = model.tensor(f"{name}.weight", None, x.width)
     if weight.rows != count:
         model.settings.refuse("expert_count", f"{weight.rows}, the rows of tensor {weight.name}")
-    logits = Linear(x, _finite(model, weight), _router_bias(model, name))
+    logits = Linear(routed_by or x, _finite(model, weight), _router_bias(model, name))
     router = replace(router, bias=_router_bias(model, block.named("exp_probs_b")))
 
     if model.has(fused := block.named("ffn_gate_up_exps.weight")):
