@@ -7,14 +7,15 @@ from functools import cache
 
 import numpy as np
 import pytest
-from support import convert
+from support import convert, families_gemma4_lfm2, families_scans
 from support.families import stacked
-from support.families_scans import ARCHITECTURES, CASES, TOKENS, save_checkpoint
+from support.families_scans import TOKENS, save_checkpoint
 from support.forward import exact_logits
 from support.oracles import llama_cpp_source, require_modules
 from support.perplexity import PROSE, theirs
 from support.tiny import write_tiny_gguf
 
+from llathe.formats.folder_experts import split_gate_and_up
 from llathe.formats.gguf_writer import write_gguf
 from llathe.formats.quantize import quantize_checkpoint
 from llathe.measure.perplexity_base import Base
@@ -22,6 +23,8 @@ from llathe.models import build, open_checkpoint
 
 pytestmark = pytest.mark.oracle
 
+ARCHITECTURES = families_scans.ARCHITECTURES | families_gemma4_lfm2.ARCHITECTURES
+CASES = families_scans.CASES | families_gemma4_lfm2.CASES
 CONVERTIBLE = [name for name, case in CASES.items() if case.converts]
 DEVICES = ["reference", pytest.param("cpu", marks=pytest.mark.exhaustive)]
 TOLERANCE = 2e-3
@@ -92,7 +95,7 @@ def test_gguf(saved, converted, name):
 @pytest.mark.parametrize("name", CONVERTIBLE)
 def test_a_folder_has_the_tensors_of_its_conversion(saved, converted, name):
     ours = dict(open_checkpoint(saved(name)[0]).tensors)
-    for key, tensor in open_checkpoint(converted[name]).tensors.items():
+    for key, tensor in split_gate_and_up(open_checkpoint(converted[name]).tensors).items():
         role = key.split(".")[-2]
         parts = [ours.pop(key.replace(role, part)) for part in STACKED_PAIRS.get(role, [role])]
         assert len(parts) > 1 or parts[0].shape == tensor.shape, key

@@ -183,16 +183,12 @@ def _random_model(case):
     elif case.model_type == "mistral3":
         settings = {"text_config": settings, "vision_config": vision, "image_token_index": 999}
         kind = transformers.AutoModelForImageTextToText
-    elif case.towers:
-        settings = {"text_config": settings, **json.loads(json.dumps(case.towers))}
-        kind = transformers.AutoModelForImageTextToText
     config = transformers.AutoConfig.for_model(case.model_type, **settings)
     # Only the eager form applies Gemma 2's soft cap.
     model = kind.from_config(config, attn_implementation="eager")
-    learned = ("correction_bias", "expert_bias", "layer_scalar")
-    buffers = [(name, x) for name, x in model.named_buffers() if name.endswith(learned)]
+    biases = [(name, x) for name, x in model.named_buffers() if name.endswith("correction_bias")]
     with torch.no_grad():
-        for name, weight in [*model.named_parameters(), *buffers]:
+        for name, weight in [*model.named_parameters(), *biases]:
             if weight.ndim == 1 or name.endswith("_bias"):
                 weight += torch.randn_like(weight) / 4
             elif case.model_type == "gpt_oss" and name.endswith("gate_up_proj"):

@@ -105,10 +105,14 @@ def _random_model(case):
         vision |= {"out_hidden_size": 96, "patch_size": 4, "num_position_embeddings": 4}
         settings = {"text_config": settings, "vision_config": vision}
         kind = transformers.AutoModelForImageTextToText
+    elif case.towers:
+        settings = {"text_config": settings, **json.loads(json.dumps(case.towers))}
+        kind = transformers.AutoModelForImageTextToText
     model = kind.from_config(transformers.AutoConfig.for_model(case.model_type, **settings))
-    biases = [(name, x) for name, x in model.named_buffers() if name.endswith("correction_bias")]
+    learned = ("correction_bias", "expert_bias", "layer_scalar")
+    buffers = [(name, x) for name, x in model.named_buffers() if name.endswith(learned)]
     with torch.no_grad():
-        for name, weight in [*model.named_parameters(), *biases]:
+        for name, weight in [*model.named_parameters(), *buffers]:
             if name.endswith("A_log"):
                 weight.copy_(torch.linspace(-5, 0.5, len(weight))[torch.randperm(len(weight))])
             elif name.endswith("dt_bias"):

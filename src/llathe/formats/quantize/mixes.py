@@ -21,7 +21,11 @@ from llathe.formats.tensor import (
     TensorType,
 )
 
-KEPT = re.compile(r"(_norm|^position_embd|\.ffn_gate_inp(_shexp)?|\.ssm_conv1d|\.conv)\.weight$")
+KEPT = re.compile(
+    r"(_norm|^position_embd|^per_layer_model_proj|\.ffn_gate_inp(_shexp)?|\.ssm_conv1d|\.conv)"
+    r"\.weight$"
+)
+EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 LAYER_MATRIX = re.compile(r"blk\.(\d{1,9})\.(\w+?)(_exps|_shexp|\.\d+)?\.weight")
 """Its groups are the layer, the matrix's role, and whose it is if it is an expert's."""
 VALUES = ("attn_v", "attn_qkv", "attn_qkv_gate", "attn_kv_b")
@@ -53,7 +57,7 @@ class Mix:
 
     def _wanted(self, name: str, checkpoint: Checkpoint) -> TensorType:
         tied = "output.weight" not in checkpoint.tensors
-        if name == ("token_embd.weight" if tied else "output.weight"):
+        if name in (EMBEDDINGS if tied else ("output.weight",)):
             return self.output
         if not self.usual.quantized or not (match := LAYER_MATRIX.fullmatch(name)):
             return self.usual
