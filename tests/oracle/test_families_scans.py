@@ -15,6 +15,7 @@ from support.oracles import llama_cpp_source, require_modules
 from support.perplexity import PROSE, theirs
 from support.tiny import write_tiny_gguf
 
+from llathe.formats.checkpoint import PREDICTION_HEAD_NOTE
 from llathe.formats.gguf_writer import write_gguf
 from llathe.formats.quantize import quantize_checkpoint
 from llathe.measure.perplexity_base import Base
@@ -89,11 +90,18 @@ def test_gguf(saved, converted, name):
     assert_matches(converted[name], saved(name)[1])
 
 
+@pytest.mark.parametrize("name", ["qwen35", "qwen35-moe", "qwen3-next"])
+def test_a_prediction_head_is_noted(saved, converted, name):
+    for source in (saved(name)[0], converted[name]):
+        assert build(open_checkpoint(source)).notes == (PREDICTION_HEAD_NOTE,)
+
+
 @pytest.mark.parametrize("name", CONVERTIBLE)
 def test_a_folder_has_the_tensors_of_its_conversion(saved, converted, name):
     ours = dict(open_checkpoint(saved(name)[0]).tensors)
-    for key, tensor in open_checkpoint(converted[name]).tensors.items():
-        role = key.split(".")[-2]
+    conversion = open_checkpoint(converted[name])
+    for key in build(conversion).tensors:
+        tensor, role = conversion.tensors[key], key.split(".")[-2]
         parts = [ours.pop(key.replace(role, part)) for part in STACKED_PAIRS.get(role, [role])]
         assert len(parts) > 1 or parts[0].shape == tensor.shape, key
         values = np.concatenate([part.floats() for part in parts])

@@ -54,6 +54,11 @@ CASES = {
         "granitemoehybrid",
         GRANITE4 | WITH_ROPE | {"layer_types": ["full_attention"] * 3},
     ),
+    "granite4-moe-attention-only": Case(
+        "granitemoehybrid",
+        GRANITE4 | GRANITE_EXPERTS | {"layer_types": ["full_attention"] * 3},
+        converts=False,
+    ),
     "nemotron-h": Case("nemotron_h", NEMOTRON),
     "nemotron-h-biased": Case("nemotron_h", NEMOTRON | BIASES, converts=False),
     "nemotron-h-moe": Case("nemotron_h", NEMOTRON_EXPERTS),
@@ -74,9 +79,21 @@ def save_checkpoint(case, folder):
         logits = model.eval()(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
     model.to(getattr(torch, case.dtype)).save_pretrained(folder)
     model.save_pretrained(stacked(folder), save_original_format=False)
+    if case.model_type.startswith("qwen"):
+        _add_prediction_head(folder / "model.safetensors")
     path = folder / "config.json"
     path.write_text(json.dumps(_as_published(json.loads(path.read_text()), case)))
     return logits
+
+
+def _add_prediction_head(path):
+    """A copy of the attention layer. transformers saves none, and the converter wants one."""
+    from safetensors.torch import load, save_file
+
+    tensors = load(path.read_bytes())
+    for name in [name for name in tensors if ".layers.1." in name]:
+        tensors[f"mtp.layers.0.{name.partition('.layers.1.')[2]}"] = tensors[name].clone()
+    save_file(tensors, path)
 
 
 def _as_published(config, case):

@@ -125,6 +125,10 @@ class Block:
         """Queries, keys and values, from three matrices or from one fused QKV matrix."""
         model, fused = self.model, self.named("attn_qkv")
         queries, keys = query_parts * self.heads, self.kv_heads
+        if not queries or not keys:
+            raise ModelError(
+                f"{model.checkpoint.path}: layer {self.index} has attention, but no heads"
+            )
         heads = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
         widths = {self.named(name): count * model.head_size for name, count in heads.items()}
         if not model.has(f"{fused}.weight"):

@@ -18,7 +18,8 @@ def family(architecture: str, *model_types: ModelType) -> Callable[[Forward], Fo
     """Register a forward pass for a GGUF architecture, and for folders of these `model_types`."""
 
     def register(forward: Forward) -> Forward:
-        FAMILIES[architecture], MODEL_TYPES[architecture] = forward, model_types
+        FAMILIES[architecture] = forward
+        MODEL_TYPES[architecture] = (*MODEL_TYPES.get(architecture, ()), *model_types)
         return forward
 
     return register
