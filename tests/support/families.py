@@ -38,6 +38,8 @@ class Case:
     mxfp4: bool = False
     towers: dict | None = None
     """The rest of a multimodal config, of which `config` is the text model's part."""
+    factors: dict = field(default_factory=dict)
+    """For the random weights whose names end in each key."""
 
 
 def rope(kind="default", theta=500.0, **parameters):

@@ -27,6 +27,8 @@ EXPERTS |= {"moe_intermediate_size": 32}
 SMALL = GEMMA4 | {"num_hidden_layers": 7, "num_kv_shared_layers": 3, "use_double_wide_mlp": True}
 SMALL |= {"layer_types": [SLIDING, GLOBAL, SLIDING, GLOBAL, SLIDING, SLIDING, GLOBAL]}
 SMALL |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": len(tiny.TOKENS)}
+# In trained models, these weights make up for unscaled scores and for the router's 1 / sqrt(width).
+FACTORS = {"self_attn.k_norm.weight": 0.3, "router.scale": 20}
 TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 GEMMA4_TOWERS = {
     "vision_config": TOWER | {"num_key_value_heads": 1, "position_embedding_size": 4},
@@ -45,10 +47,10 @@ LFM2_MOE |= {"num_dense_layers": 1}
 LFM2_TOWERS = {"vision_config": TOWER | {"patch_size": 4}, "projector_hidden_size": 8}
 
 CASES = {
-    "gemma4": Case("gemma4_text", DENSE),
-    "gemma4-moe": Case("gemma4_text", DENSE | EXPERTS),
-    "gemma4-e2b": Case("gemma4", SMALL, towers=GEMMA4_TOWERS),
-    "gemma4-unified": Case("gemma4_unified", UNIFIED, towers=UNIFIED_TOWERS),
+    "gemma4": Case("gemma4_text", DENSE, factors=FACTORS),
+    "gemma4-moe": Case("gemma4_text", DENSE | EXPERTS, factors=FACTORS),
+    "gemma4-e2b": Case("gemma4", SMALL, towers=GEMMA4_TOWERS, factors=FACTORS),
+    "gemma4-unified": Case("gemma4_unified", UNIFIED, towers=UNIFIED_TOWERS, factors=FACTORS),
     "lfm2": Case("lfm2", LFM2_DENSE),
     "lfm2-with-images": Case(
         "lfm2_vl", LFM2_DENSE | {"conv_bias": True}, converts=False, towers=LFM2_TOWERS

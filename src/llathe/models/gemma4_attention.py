@@ -44,7 +44,7 @@ class AttentionLayers:
         model, slides = block.model, bool(self._slides[block.index])
         size, rotation = self._heads[slides]
         caches = block.index < self.first_shared
-        projections = _project(block, x, size, caches)
+        projections = _project(block, x, size, caches=caches, slides=slides)
         queries = model.rms_norm(projections[0], block.named("attn_q_norm"), size)
         y: Node
         if caches:
@@ -60,8 +60,8 @@ class AttentionLayers:
         return model.linear(y, block.named("attn_output"), model.width)
 
 
-def _project(block: Block, x: Node, size: int, caches: bool) -> list[Linear]:
-    """Queries and, if the layer `caches` them, keys and values. Some layers' values are keys."""
+def _project(block: Block, x: Node, size: int, *, caches: bool, slides: bool) -> list[Linear]:
+    """Queries and, if the layer `caches` them, keys and values. Global values may be the keys."""
     model = block.model
     query_width, key_width = block.heads * size, block.kv_heads * size
     if block.has("attn_qkv.weight"):
@@ -70,6 +70,6 @@ def _project(block: Block, x: Node, size: int, caches: bool) -> list[Linear]:
     if not caches:
         return [queries]
     keys = model.linear(x, block.named("attn_k"), key_width)
-    if block.window() or block.has("attn_v.weight"):
+    if slides or block.has("attn_v.weight"):
         return [queries, keys, model.linear(x, block.named("attn_v"), key_width)]
     return [queries, keys, keys]

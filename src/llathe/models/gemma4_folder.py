@@ -23,13 +23,14 @@ def adjust_config(config: Fields) -> dict[str, Any]:
     kinds = [*kinds[:-1], GLOBAL]  # transformers makes the last layer global in any case.
     size, kv_heads = _global_heads(config, kinds)
     # With "vision", only an image's tokens see later ones.
-    masking = config.values.get("use_bidirectional_attention")
+    if config.get("use_bidirectional_attention", False) not in (False, "vision"):
+        config.refuse("use_bidirectional_attention", "vision or null")
     return {
         "layer_types": kinds,
         "head_dim": size,
         "sliding_head_dim": config.integer("head_dim", most=MOST_HEAD_SIZE),
         "num_global_key_value_heads": kv_heads,
-        "use_bidirectional_attention": False if masking == "vision" else masking,
+        "use_bidirectional_attention": False,
     }
 
 
