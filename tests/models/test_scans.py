@@ -14,6 +14,7 @@ from llathe.errors import ModelError
 from llathe.formats.quantize import quantize_checkpoint
 from llathe.formats.stacks import gather_rows
 from llathe.formats.tensor import Tensor
+from llathe.jit import select_tier
 from llathe.models import build, open_checkpoint
 
 TOKENS = list(range(12))
@@ -36,6 +37,13 @@ def file(tmp_path):
         return write_tiny_qwen35(tmp_path / f"{family}.gguf", metadata=metadata, **options)
 
     return write
+
+
+@pytest.fixture
+def info(monkeypatch):
+    """`llathe info`, without the self-test of the processor's kernels."""
+    monkeypatch.setattr("llathe.cli.info.trusted_tier", select_tier)
+    return lambda *arguments: main(["info", *map(str, arguments)])
 
 
 def logits(path):
@@ -97,21 +105,21 @@ def test_quantizing_leaves_the_convolution_and_the_decays(file):
     }
 
 
-def test_info_counts_the_layers_of_each_kind_and_the_state(file, capsys):
-    path = str(file(layers=3, hidden=32))
-    assert main(["info", path, "--json"]) == 0
+def test_info_counts_the_layers_of_each_kind_and_the_state(file, info, capsys):
+    path = file(layers=3, hidden=32)
+    assert info(path, "--json") == 0
     model = json.loads(capsys.readouterr().out)["model"]
     assert (model["layers"], model["attention_layers"], model["recurrent_layers"]) == (3, 1, 2)
     assert (model["mlp_width"], model["heads"], model["kv_bytes_per_token"]) == (32, 4, 128)
     # Each of four heads has a 16 by 16 matrix, and three past queries, keys and values.
     assert model["recurrent_bytes_per_sequence"] == 2 * 4 * (16 * 16 + 3 * 48) * 4
-    assert main(["info", path]) == 0
+    assert info(path) == 0
     assert "2 layers, beside 1 of attention; their state is 12.50 KiB" in capsys.readouterr().out
 
 
-def test_a_model_may_have_no_attention_at_all(file):
+def test_a_model_may_have_no_attention_at_all(file, info):
     path = file(layers=1)
-    assert main(["info", str(path)]) == 0
+    assert info(path) == 0
     with llathe.load(path, device="reference") as model:
         tokens = model.generate(TOKENS, max_tokens=1, temperature=0).tokens
     assert tokens == [logits(path)[-1].argmax()]

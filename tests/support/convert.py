@@ -21,7 +21,9 @@ def main(source, *folders):
         tokenizer = {"model": {"vocab": [""] * size}, "added_tokens": []}
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
         kind = get_model_class(config["architectures"][0])
-        converter = kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"))
+        # With transformers' defaults added, the converter takes every Nemotron-H for a mixture.
+        options = {"hparams": config} if config["model_type"] == "nemotron_h" else {}
+        converter = kind(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), **options)
         converter = getattr(converter, "impl", converter)  # Mistral 3's wraps another.
         converter.set_vocab = converter._set_vocab_none
         converter.write()

@@ -31,7 +31,7 @@ GRANITE4 |= {"num_experts_per_tok": 0}
 GRANITE_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32}
 WITH_ROPE = rope() | {"position_embedding_type": "rope"}
 
-NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 20, "n_groups": 2, "ssm_state_size": 16}
+NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 40, "n_groups": 2, "ssm_state_size": 16}
 NEMOTRON |= {"head_dim": 32, "chunk_size": 16, "layer_norm_epsilon": 0.01}
 NEMOTRON_EXPERTS = NEMOTRON | {"hybrid_override_pattern": "ME*M", "num_hidden_layers": 4}
 NEMOTRON_EXPERTS |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}

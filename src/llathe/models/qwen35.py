@@ -91,7 +91,11 @@ MIXTURE = replace(
 
 @family("qwen35", DENSE, replace(DENSE, name="qwen3_5", section="text_config"))
 @family("qwen35moe", MIXTURE, replace(MIXTURE, name="qwen3_5_moe", section="text_config"))
-def qwen35(model: Transformer, *, tiled: bool = True) -> Node:
+def qwen35(model: Transformer) -> Node:
+    return delta_net_hybrid(model, tiled=True)
+
+
+def delta_net_hybrid(model: Transformer, *, tiled: bool) -> Node:
     # For text, the sections of multimodal RoPE all have the same position: it is plain RoPE.
     rotation = rotary(model)
     x = model.embed()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from llathe.graph import Node
 from llathe.models.family import family
-from llathe.models.qwen35 import DENSE, convert_layers, expert_keys, hybrid_keys, qwen35
+from llathe.models.qwen35 import DENSE, convert_layers, delta_net_hybrid, expert_keys, hybrid_keys
 from llathe.models.transformer import Transformer
 
 
@@ -23,4 +23,4 @@ from llathe.models.transformer import Transformer
     ),
 )
 def qwen3_next(model: Transformer) -> Node:
-    return qwen35(model, tiled=False)
+    return delta_net_hybrid(model, tiled=False)
