@@ -166,10 +166,20 @@ def test_a_missing_or_misshapen_tensor_is_refused_by_name(opened, family):
                 build(with_tensors(checkpoint, {name: values}))
 
 
-def test_a_layer_scale_that_is_not_a_number_is_refused(opened):
-    damage = {"blk.2.layer_output_scale.weight": np.array([np.nan])}
-    with pytest.raises(ModelError, match=r"damaged: tensor blk\.2\.layer_output_scale"):
-        build(with_tensors(opened("gemma4"), damage))
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("gemma4", "blk.2.layer_output_scale.weight"),
+        ("gemma4", "blk.0.ffn_gate_inp.scale"),
+        ("gemma4", "blk.3.ffn_down_exps.scale"),
+        ("lfm2moe", "blk.0.shortconv.conv.weight"),
+    ],
+)
+def test_nan_in_a_scale_or_a_convolution_is_refused_by_name(opened, family, name):
+    checkpoint = opened(family)
+    damaged = np.full(checkpoint.tensors[name].shape, np.nan)
+    with pytest.raises(ModelError, match=f"damaged: tensor {name} holds NaN"):
+        build(with_tensors(checkpoint, {name: damaged}))
 
 
 @pytest.mark.parametrize(

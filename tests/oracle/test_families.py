@@ -9,9 +9,8 @@ from functools import cache
 import gguf
 import numpy as np
 import pytest
-from support import convert
+from support import convert, families_gemma4_lfm2, families_scans
 from support.families import CASES, MIXTURES, TOKENS, save_checkpoint, stacked, to_older_layout
-from support.families_scans import ARCHITECTURES
 from support.forward import exact_logits
 from support.gpu import GPUS
 from support.oracles import llama_cpp_program, llama_cpp_source, require_modules
@@ -52,7 +51,8 @@ def assert_matches(source, expected, tokens=TOKENS, **options):
 
 def test_every_family_has_a_converted_case(converted):
     families = {build(open_checkpoint(path)).family for path in converted.values()}
-    assert families | ARCHITECTURES == set(FAMILIES)
+    elsewhere = families_scans.ARCHITECTURES | families_gemma4_lfm2.ARCHITECTURES
+    assert families | elsewhere == set(FAMILIES)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,4 +1,4 @@
-"""The families with Gated DeltaNet or Mamba-2, against transformers and against llama.cpp."""
+"""The hybrid families and Gemma 4, against transformers and against llama.cpp."""
 
 import subprocess
 import sys

@@ -4,7 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from llathe.errors import ModelError
+from llathe.formats.tensor import Floats
 from llathe.graph import Activation, Attention, GatedLinear, Linear, Multiply, Node, Rotary
 from llathe.models.projections import split_groups
 
@@ -39,6 +42,14 @@ class Block:
     def kv_heads(self) -> int:
         """0 in the layers of a hybrid that have no attention."""
         return self.count("attention.head_count_kv", self.heads)
+
+    def finite(self, name: str, *shape: int) -> Floats:
+        """A small tensor's rows, checked now because one NaN among them would spoil every token."""
+        tensor = self.model.tensor(self.named(name), *shape)
+        if not np.isfinite(values := tensor.floats()).all():
+            path = self.model.checkpoint.path
+            raise ModelError(f"{path} is damaged: tensor {tensor.name} holds NaN or infinity")
+        return values
 
     def rms_norm(self, x: Node, name: str) -> Node:
         return self.model.rms_norm(x, self.named(name))

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from llathe.errors import ModelError
 from llathe.graph import Node, Norm, Slice
 from llathe.models.block import Block
 from llathe.models.experts import expert_count, routed_experts, softmax_router
@@ -39,8 +38,8 @@ def _experts(block: Block, x: Node) -> Node:
     """The router and the experts each have a norm of the residual stream `x`."""
     model = block.model
     epsilon = model.settings.number("attention.layer_norm_rms_epsilon")
-    weight = model.vector(block.named("ffn_gate_inp.scale"), x.width) / math.sqrt(x.width)
-    scales = model.vector(block.named("ffn_down_exps.scale"), expert_count(model))
+    weight = block.finite("ffn_gate_inp.scale", x.width)[0] / math.sqrt(x.width)
+    scales = block.finite("ffn_down_exps.scale", expert_count(model))[0]
     router = replace(softmax_router(model), expert_scales=scales)
     normed = block.rms_norm(x, "pre_ffw_norm_2")
     return routed_experts(block, normed, "gelu", router, routed_by=Norm(x, weight, epsilon))
@@ -48,8 +47,6 @@ def _experts(block: Block, x: Node) -> Node:
 
 def _scaled(block: Block, x: Node) -> Node:
     """The whole residual stream, times the layer's scale."""
-    model, name = block.model, block.named("layer_output_scale.weight")
-    scale = float(model.vector(name, 1)[0]) if model.has(name) else 1
-    if not math.isfinite(scale):
-        raise ModelError(f"{model.checkpoint.path} is damaged: tensor {name} is {scale}")
+    name = "layer_output_scale.weight"
+    scale = block.finite(name, 1).item() if block.has(name) else 1
     return x if scale == 1 else Slice(x, 0, x.width, scale)

@@ -132,7 +132,7 @@ def _short_convolution(block: Block, x: Node) -> Node:
     model, name = block.model, block.named("shortconv")
     b, c, y = model.fused_linear(x, f"{name}.in_proj", *[model.width] * 3)
     taps = model.settings.integer("shortconv.l_cache")
-    weight = model.tensor(f"{name}.conv.weight", model.width, taps).floats()
+    weight = block.finite("shortconv.conv.weight", model.width, taps)
     y = Convolution(Multiply(b, y), Filter(weight, model.bias(f"{name}.conv", model.width)))
     return model.linear(Multiply(c, y), f"{name}.out_proj", model.width)
 
@@ -142,7 +142,7 @@ def _experts(block: Block, x: Node) -> Node:
     model, settings = block.model, block.model.settings
     if settings.integer("expert_gating_func", SIGMOID) != SIGMOID:
         settings.refuse("expert_gating_func", f"{SIGMOID}, the sigmoid")
-    model.tensor(block.named("exp_probs_b.bias"), expert_count(model))  # It is not optional here.
+    block.finite("exp_probs_b.bias", expert_count(model))  # It is not optional here.
     scale = settings.number("expert_weights_scale", 0, least=0) or 1
     router = replace(softmax_router(model), scoring="sigmoid", scale=scale)
     return routed_experts(block, x, "silu", router)

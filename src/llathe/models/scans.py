@@ -52,10 +52,10 @@ def delta_net(block: Block, x: Node, *, tiled: bool) -> Node:
         steps,
         _filter(block, sizes),
         _decay_rates(block, sizes.heads),
-        _finite(block, "ssm_dt.bias", sizes.heads)[0],
+        block.finite("ssm_dt.bias", sizes.heads)[0],
         sizes.groups,
         strengths,
-        _finite(block, "ssm_norm.weight", sizes.values // sizes.heads)[0],
+        block.finite("ssm_norm.weight", sizes.values // sizes.heads)[0],
         model.settings.number("attention.layer_norm_rms_epsilon"),
         tiled,
     )
@@ -73,11 +73,11 @@ def mamba2(block: Block, x: Node) -> Node:
         steps,
         _filter(block, sizes),
         _decay_rates(block, sizes.heads, 1),
-        _finite(block, "ssm_dt.bias", sizes.heads)[0],
+        block.finite("ssm_dt.bias", sizes.heads)[0],
         sizes.groups,
-        _finite(block, "ssm_d", sizes.heads, 1).ravel(),
+        block.finite("ssm_d", sizes.heads, 1).ravel(),
     )
-    weight = _finite(block, "ssm_norm.weight", sizes.groups, sizes.values // sizes.groups).ravel()
+    weight = block.finite("ssm_norm.weight", sizes.groups, sizes.values // sizes.groups).ravel()
     epsilon = model.settings.number("attention.layer_norm_rms_epsilon")
     normed = Norm(y, weight, epsilon, groups=sizes.groups)
     return model.linear(normed, block.named("ssm_out"), model.width)
@@ -109,24 +109,15 @@ def _strengths_and_steps(block: Block, x: Node, sizes: ScanSizes) -> list[Linear
 
 
 def _filter(block: Block, sizes: ScanSizes) -> Filter:
-    weight = _finite(block, "ssm_conv1d.weight", sizes.channels, sizes.taps)
+    weight = block.finite("ssm_conv1d.weight", sizes.channels, sizes.taps)
     if not block.has("ssm_conv1d.bias"):
         return Filter(weight)
-    return Filter(weight, _finite(block, "ssm_conv1d.bias", sizes.channels)[0])
+    return Filter(weight, block.finite("ssm_conv1d.bias", sizes.channels)[0])
 
 
 def _decay_rates(block: Block, *shape: int) -> Floats:
-    rates = _finite(block, "ssm_a", *shape).ravel()
+    rates = block.finite("ssm_a", *shape).ravel()
     if (rates > 0).any():
         path, name = block.model.checkpoint.path, block.named("ssm_a")
         raise ModelError(f"{path} is damaged: tensor {name} holds a positive decay rate")
     return rates
-
-
-def _finite(block: Block, name: str, *shape: int) -> Floats:
-    """A small tensor's rows. One NaN among them would stay in the state for good."""
-    tensor = block.model.tensor(block.named(name), *shape)
-    if not np.isfinite(values := tensor.floats()).all():
-        path = block.model.checkpoint.path
-        raise ModelError(f"{path} is damaged: tensor {tensor.name} holds NaN or infinity")
-    return values
