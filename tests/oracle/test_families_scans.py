@@ -27,7 +27,8 @@ pytestmark = pytest.mark.oracle
 ARCHITECTURES = families_scans.ARCHITECTURES | families_gemma4_lfm2.ARCHITECTURES
 CASES = families_scans.CASES | families_gemma4_lfm2.CASES
 CONVERTIBLE = [name for name, case in CASES.items() if case.converts]
-DEVICES = ["reference", pytest.param("cpu", marks=pytest.mark.exhaustive)]
+USUAL_ON_THE_CPU = ["qwen35-moe", "nemotron-h-latent"]
+"""Each case compiles kernels of its own, so the others are exhaustive."""
 TOLERANCE = 2e-3
 STACKED_PAIRS = {"attn_qkv_gate": ("attn_qkv", "attn_gate")}
 STACKED_PAIRS |= {"ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
@@ -76,10 +77,17 @@ def test_every_family_has_a_converted_case(converted):
     assert {build(open_checkpoint(path)).family for path in converted.values()} >= ARCHITECTURES
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
-def test_folder(saved, name, device):
-    assert_matches(*saved(name), device)
+def test_folder(saved, name):
+    assert_matches(*saved(name))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n in USUAL_ON_THE_CPU else pytest.param(n, marks=pytest.mark.exhaustive) for n in CASES],
+)
+def test_folder_on_the_cpu(saved, name):
+    assert_matches(*saved(name), "cpu")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -130,9 +138,10 @@ def test_llama_cpp_quantizes_to_the_same_types_and_then_agrees(written, name, tm
     def divergence(checkpoint):
         logits = exact_logits(checkpoint, saved.chunks[0].tolist())[64:-1]
         log_probabilities = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
-        return (np.exp(expected) * (expected - log_probabilities)).sum(1).mean()
+        # The median, since rounding sends a rare token to another expert.
+        return np.median((np.exp(expected) * (expected - log_probabilities)).sum(1))
 
     # llama.cpp rounds activations to 8 bits, which must matter far less than the weights' 5.
     same_file, float_file = divergence(quantized), divergence(open_checkpoint(source))
     print(f"KL divergence: {same_file:.1e}, and {float_file:.1e} from the float weights")
-    assert same_file < float_file / 4
+    assert same_file < float_file / 10
