@@ -9,7 +9,7 @@ from functools import cache
 import gguf
 import numpy as np
 import pytest
-from support import convert
+from support import convert, families_gemma4_lfm2, families_scans
 from support.families import CASES, MIXTURES, TOKENS, save_checkpoint, stacked, to_older_layout
 from support.forward import exact_logits
 from support.gpu import GPUS
@@ -51,7 +51,8 @@ def assert_matches(source, expected, tokens=TOKENS, **options):
 
 def test_every_family_has_a_converted_case(converted):
     families = {build(open_checkpoint(path)).family for path in converted.values()}
-    assert families == set(FAMILIES)
+    elsewhere = families_scans.ARCHITECTURES | families_gemma4_lfm2.ARCHITECTURES
+    assert families | elsewhere == set(FAMILIES)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,4 +1,4 @@
-"""The families with Gated DeltaNet or Mamba-2, against transformers and against llama.cpp."""
+"""The hybrid families and Gemma 4, against transformers and against llama.cpp."""
 
 import subprocess
 import sys
@@ -7,14 +7,16 @@ from functools import cache
 
 import numpy as np
 import pytest
-from support import convert
+from support import convert, families_gemma4_lfm2, families_scans
 from support.families import stacked
-from support.families_scans import ARCHITECTURES, CASES, TOKENS, save_checkpoint
+from support.families_scans import TOKENS, save_checkpoint
 from support.forward import exact_logits
 from support.oracles import llama_cpp_source, require_modules
 from support.perplexity import PROSE, theirs
 from support.tiny import write_tiny_gguf
 
+from llathe.formats.checkpoint import PREDICTION_HEAD_NOTE
+from llathe.formats.folder_experts import split_gate_and_up
 from llathe.formats.gguf_writer import write_gguf
 from llathe.formats.quantize import quantize_checkpoint
 from llathe.measure.perplexity_base import Base
@@ -22,8 +24,11 @@ from llathe.models import build, open_checkpoint
 
 pytestmark = pytest.mark.oracle
 
+ARCHITECTURES = families_scans.ARCHITECTURES | families_gemma4_lfm2.ARCHITECTURES
+CASES = families_scans.CASES | families_gemma4_lfm2.CASES
 CONVERTIBLE = [name for name, case in CASES.items() if case.converts]
-DEVICES = ["reference", pytest.param("cpu", marks=pytest.mark.exhaustive)]
+USUAL_ON_THE_CPU = ["qwen35-moe", "nemotron-h-latent"]
+"""Each case compiles kernels of its own, so the others are exhaustive."""
 TOLERANCE = 2e-3
 STACKED_PAIRS = {"attn_qkv_gate": ("attn_qkv", "attn_gate")}
 STACKED_PAIRS |= {"ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
@@ -72,10 +77,17 @@ def test_every_family_has_a_converted_case(converted):
     assert {build(open_checkpoint(path)).family for path in converted.values()} >= ARCHITECTURES
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
-def test_folder(saved, name, device):
-    assert_matches(*saved(name), device)
+def test_folder(saved, name):
+    assert_matches(*saved(name))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n in USUAL_ON_THE_CPU else pytest.param(n, marks=pytest.mark.exhaustive) for n in CASES],
+)
+def test_folder_on_the_cpu(saved, name):
+    assert_matches(*saved(name), "cpu")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -89,10 +101,18 @@ def test_gguf(saved, converted, name):
     assert_matches(converted[name], saved(name)[1])
 
 
+@pytest.mark.parametrize("name", ["qwen35", "qwen35-moe", "qwen3-next"])
+def test_a_prediction_head_is_noted(saved, converted, name):
+    for source in (saved(name)[0], converted[name]):
+        assert build(open_checkpoint(source)).notes == (PREDICTION_HEAD_NOTE,)
+
+
 @pytest.mark.parametrize("name", CONVERTIBLE)
 def test_a_folder_has_the_tensors_of_its_conversion(saved, converted, name):
     ours = dict(open_checkpoint(saved(name)[0]).tensors)
-    for key, tensor in open_checkpoint(converted[name]).tensors.items():
+    conversion = open_checkpoint(converted[name])
+    used = {key: conversion.tensors[key] for key in build(conversion).tensors}
+    for key, tensor in split_gate_and_up(used).items():
         role = key.split(".")[-2]
         parts = [ours.pop(key.replace(role, part)) for part in STACKED_PAIRS.get(role, [role])]
         assert len(parts) > 1 or parts[0].shape == tensor.shape, key
@@ -118,9 +138,10 @@ def test_llama_cpp_quantizes_to_the_same_types_and_then_agrees(written, name, tm
     def divergence(checkpoint):
         logits = exact_logits(checkpoint, saved.chunks[0].tolist())[64:-1]
         log_probabilities = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
-        return (np.exp(expected) * (expected - log_probabilities)).sum(1).mean()
+        # The median, since rounding sends a rare token to another expert.
+        return np.median((np.exp(expected) * (expected - log_probabilities)).sum(1))
 
     # llama.cpp rounds activations to 8 bits, which must matter far less than the weights' 5.
     same_file, float_file = divergence(quantized), divergence(open_checkpoint(source))
     print(f"KL divergence: {same_file:.1e}, and {float_file:.1e} from the float weights")
-    assert same_file < float_file / 4
+    assert same_file < float_file / 10

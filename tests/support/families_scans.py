@@ -31,7 +31,7 @@ GRANITE4 |= {"num_experts_per_tok": 0}
 GRANITE_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32}
 WITH_ROPE = rope() | {"position_embedding_type": "rope"}
 
-NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 20, "n_groups": 2, "ssm_state_size": 16}
+NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 40, "n_groups": 2, "ssm_state_size": 16}
 NEMOTRON |= {"head_dim": 32, "chunk_size": 16, "layer_norm_epsilon": 0.01}
 NEMOTRON_EXPERTS = NEMOTRON | {"hybrid_override_pattern": "ME*M", "num_hidden_layers": 4}
 NEMOTRON_EXPERTS |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
@@ -54,6 +54,11 @@ CASES = {
         "granitemoehybrid",
         GRANITE4 | WITH_ROPE | {"layer_types": ["full_attention"] * 3},
     ),
+    "granite4-moe-attention-only": Case(
+        "granitemoehybrid",
+        GRANITE4 | GRANITE_EXPERTS | {"layer_types": ["full_attention"] * 3},
+        converts=False,
+    ),
     "nemotron-h": Case("nemotron_h", NEMOTRON),
     "nemotron-h-biased": Case("nemotron_h", NEMOTRON | BIASES, converts=False),
     "nemotron-h-moe": Case("nemotron_h", NEMOTRON_EXPERTS),
@@ -74,9 +79,21 @@ def save_checkpoint(case, folder):
         logits = model.eval()(torch.tensor([TOKENS]), use_cache=False).logits[0].numpy()
     model.to(getattr(torch, case.dtype)).save_pretrained(folder)
     model.save_pretrained(stacked(folder), save_original_format=False)
+    if case.model_type.startswith("qwen"):
+        _add_prediction_head(folder / "model.safetensors")
     path = folder / "config.json"
     path.write_text(json.dumps(_as_published(json.loads(path.read_text()), case)))
     return logits
+
+
+def _add_prediction_head(path):
+    """A copy of the attention layer. transformers saves none, and the converter wants one."""
+    from safetensors.torch import load, save_file
+
+    tensors = load(path.read_bytes())
+    for name in [name for name in tensors if ".layers.1." in name]:
+        tensors[f"mtp.layers.0.{name.partition('.layers.1.')[2]}"] = tensors[name].clone()
+    save_file(tensors, path)
 
 
 def _as_published(config, case):
@@ -105,10 +122,14 @@ def _random_model(case):
         vision |= {"out_hidden_size": 96, "patch_size": 4, "num_position_embeddings": 4}
         settings = {"text_config": settings, "vision_config": vision}
         kind = transformers.AutoModelForImageTextToText
+    elif case.towers:
+        settings = {"text_config": settings, **json.loads(json.dumps(case.towers))}
+        kind = transformers.AutoModelForImageTextToText
     model = kind.from_config(transformers.AutoConfig.for_model(case.model_type, **settings))
-    biases = [(name, x) for name, x in model.named_buffers() if name.endswith("correction_bias")]
+    learned = ("correction_bias", "expert_bias", "layer_scalar")
+    buffers = [(name, x) for name, x in model.named_buffers() if name.endswith(learned)]
     with torch.no_grad():
-        for name, weight in [*model.named_parameters(), *biases]:
+        for name, weight in [*model.named_parameters(), *buffers]:
             if name.endswith("A_log"):
                 weight.copy_(torch.linspace(-5, 0.5, len(weight))[torch.randperm(len(weight))])
             elif name.endswith("dt_bias"):
@@ -117,5 +138,7 @@ def _random_model(case):
                 weight += torch.randn_like(weight) / 4
             else:
                 weight.normal_(std=weight.shape[-1] ** -0.5)
+            for suffix, factor in case.factors.items():
+                weight *= factor if name.endswith(suffix) else 1
             weight.copy_(weight.to(getattr(torch, case.dtype)))
     return model

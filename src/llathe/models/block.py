@@ -4,7 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from llathe.errors import ModelError
+from llathe.formats.tensor import Floats
 from llathe.graph import Activation, Attention, GatedLinear, Linear, Multiply, Node, Rotary
 from llathe.models.projections import split_groups
 
@@ -39,6 +42,14 @@ class Block:
     def kv_heads(self) -> int:
         """0 in the layers of a hybrid that have no attention."""
         return self.count("attention.head_count_kv", self.heads)
+
+    def finite(self, name: str, *shape: int) -> Floats:
+        """A small tensor's rows, checked now because one NaN among them would spoil every token."""
+        tensor = self.model.tensor(self.named(name), *shape)
+        if not np.isfinite(values := tensor.floats()).all():
+            path = self.model.checkpoint.path
+            raise ModelError(f"{path} is damaged: tensor {tensor.name} holds NaN or infinity")
+        return values
 
     def rms_norm(self, x: Node, name: str) -> Node:
         return self.model.rms_norm(x, self.named(name))
@@ -125,6 +136,10 @@ class Block:
         """Queries, keys and values, from three matrices or from one fused QKV matrix."""
         model, fused = self.model, self.named("attn_qkv")
         queries, keys = query_parts * self.heads, self.kv_heads
+        if not queries or not keys:
+            raise ModelError(
+                f"{model.checkpoint.path}: layer {self.index} has attention, but no heads"
+            )
         heads = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
         widths = {self.named(name): count * model.head_size for name, count in heads.items()}
         if not model.has(f"{fused}.weight"):
