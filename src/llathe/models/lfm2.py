@@ -133,8 +133,8 @@ def _short_convolution(block: Block, x: Node) -> Node:
     b, c, y = model.fused_linear(x, f"{name}.in_proj", *[model.width] * 3)
     taps = model.settings.integer("shortconv.l_cache")
     weight = block.finite("shortconv.conv.weight", model.width, taps)
-    y = Convolution(Multiply(b, y), Filter(weight, model.bias(f"{name}.conv", model.width)))
-    return model.linear(Multiply(c, y), f"{name}.out_proj", model.width)
+    mixed = Convolution(Multiply(b, y), Filter(weight, model.bias(f"{name}.conv", model.width)))
+    return model.linear(Multiply(c, mixed), f"{name}.out_proj", model.width)
 
 
 def _experts(block: Block, x: Node) -> Node:
