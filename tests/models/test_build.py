@@ -113,7 +113,7 @@ def test_learned_positions_bound_the_context(tiny):
         ("llama.block_count", None, "lacks llama.block_count"),
         ("llama.block_count", 2**31 - 1, "lacks tensor blk.2.attn_norm.weight"),
         ("llama.attention.head_count", 0, "head_count must be a whole number"),
-        ("llama.attention.head_count", [4, 4], "head_count must be a whole number"),
+        ("llama.attention.head_count", [4, 4, 4], "head_count must be a list of 2 int"),
         ("llama.attention.head_count_kv", 4, r"attn_k.weight has shape \[32, 64\].*\[64, 64\]"),
         ("llama.attention.value_length", 8, "value_length must be 16"),
         ("llama.attention.layer_norm_rms_epsilon", -1.0, "epsilon must be a number"),
