@@ -34,10 +34,10 @@ SLOW := $(BIN)/pytest -q -n auto -m "exhaustive or not exhaustive"
 test-tiers: .venv/with-test
 	for tier in $(TIERS); do \
 	  LLATHE_ISA=$$tier $(SLOW) -k "not gpu" tests/test_ops.py \
-	    $(patsubst %,tests/backends/test_%.py,matmul experts operators same_bits real_model) || exit; \
+	    $(patsubst %,tests/backends/test_%.py,matmul experts recurrence operators same_bits real_model) || exit; \
 	done
 	$(SLOW) tests/backends/test_cross_compiling.py
-	$(SLOW) -k gpu tests/backends/test_real_model.py tests/backends/gpu
+	$(SLOW) -k gpu tests/backends/test_real_model.py tests/backends/test_operators.py tests/backends/gpu
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .

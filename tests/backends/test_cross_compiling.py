@@ -1,5 +1,7 @@
 """Kernels for other processors and systems: they link, and use the right instructions."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from support.assembly import (
@@ -10,9 +12,9 @@ from support.assembly import (
     model_kernels,
     undefined_symbols,
 )
-from support.graphs import random_tensor, transformer
+from support.graphs import random_experts, random_filter, random_scan, random_tensor, transformer
 
-from llathe.backends.cpu.kernels import attention, roofline, rows, worker
+from llathe.backends.cpu.kernels import attention, recurrence, roofline, routing, rows, worker
 from llathe.backends.cpu.kernels.blockwise import blockwise
 from llathe.backends.cpu.kernels.codebook_layout import CodebookLayout
 from llathe.backends.cpu.kernels.packing import embed, pack
@@ -21,7 +23,21 @@ from llathe.backends.cpu.launchers import Matmul
 from llathe.backends.program import KV_BYTES_PER_VALUE
 from llathe.formats.quantize.encoders import encode
 from llathe.formats.tensor import BF16, F32, MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
-from llathe.graph import Attention, Embed, GatedLinear, Graph, Norm, SoftCap
+from llathe.graph import (
+    Attention,
+    Concatenate,
+    Convolution,
+    Embed,
+    GatedDeltaNet,
+    GatedLinear,
+    Graph,
+    Mamba2,
+    Norm,
+    Router,
+    ScaleByPosition,
+    Slice,
+    SoftCap,
+)
 from llathe.jit import Kernel, add_byte_tiles, compiler, find_tier
 
 # For floats, BF16, codes of a few bits, and codes of a whole byte.
@@ -108,7 +124,13 @@ def every_operator():
     x = Embed(a)
     x += GatedLinear(Norm(x, ones, 1e-5), a, b, "silu")
     x = GatedLinear(Norm(x, ones, 1e-5, ones, centered=True), a, other, "gelu")
-    x = Norm(x, ones[:16], 1e-5)
+    x = random_experts(rng, x, Slice(x, 0, 4), Router(2), [F32, BF16, F32], 64)
+    x = Convolution(ScaleByPosition(x, ones, 4), random_filter(rng, 64))
+    sizes = {"heads": 2, "groups": 1, "key_size": 8, "value_size": 16}
+    scans = (
+        random_scan(rng, partial(Slice, x, 0), kind, **sizes) for kind in (GatedDeltaNet, Mamba2)
+    )
+    x = Norm(Concatenate(*scans), ones[:16], 1e-5)
     return Graph.of(SoftCap(Attention(x, x, x, 16, 1.0, soft_cap=50.0), 30.0))
 
 
@@ -122,7 +144,7 @@ def test_the_other_kernels(tier, system, _):
         found += [roofline.multiply_tiles.specialize(tier, operands=x) for x in ("int8", "bf16")]
     for variant in found:
         check(variant, system)
-    modules = (attention, roofline, rows, worker)
+    modules = (attention, recurrence, roofline, routing, rows, worker)
     defined = {x for module in modules for x in vars(module).values() if isinstance(x, Kernel)}
     assert defined - {variant.kernel for variant in found} <= {roofline.multiply_tiles}
 

@@ -26,28 +26,47 @@ def check(node, tolerance, **settings):
     np.testing.assert_array_equal(evaluate(node, tokens, sizes=SIZES, threads=3, **settings), whole)
 
 
-@pytest.mark.parametrize("tier", TARGETS)
-@pytest.mark.parametrize("kv", ["f16", "bf16", "q8_0", "f32"])
+def case(tier, value, *, slow, id):
+    """A software adapter takes seconds to compile each shape of attention."""
+    marks = pytest.mark.exhaustive if slow and "gpu" in tier else ()
+    return pytest.param(tier, value, marks=marks, id=f"{tier}-{id}")
+
+
+@pytest.mark.parametrize(
+    ("tier", "kv"),
+    [
+        # Of the cache's types, only f16 is loaded in another way by an adapter without features.
+        case(tier, kv, slow=tier == "gpu-plain" and kv != "f16", id=kv)
+        for tier in TARGETS
+        for kv in ("f16", "bf16", "q8_0", "f32")
+    ],
+)
 def test_every_cache_type(tier, kv):
     # Without a rotation both back ends round the same numbers into the cache.
     check(attention(head_size=80), 5e-6, tier=tier, kv=kv)
 
 
+SHAPES = [
+    {"heads": 2, "head_size": 128, "rotary": rotary(64)},
+    {"heads": 2, "head_size": 96, "rotary": rotary(24, interleaved=False)},
+    {"heads": 2, "kv_heads": 1, "head_size": 256},
+    {"heads": 4, "head_size": 64},
+    {"heads": 7, "kv_heads": 1, "head_size": 20, "rotary": rotary(10, interleaved=False)},
+    {"heads": 50, "kv_heads": 1, "head_size": 6, "rotary": Rotary((0.3,), True, 1.2)},
+    {"head_size": 16, "soft_cap": 1.5},
+    *({"head_size": 16, "window": window} for window in (1, 5, 127, 128, 129, 10**20)),
+]
+
+
 @pytest.mark.parametrize(
-    "shape",
+    ("tier", "shape"),
     [
-        {"heads": 2, "head_size": 128, "rotary": rotary(64)},
-        {"heads": 2, "head_size": 96, "rotary": rotary(24, interleaved=False)},
-        {"heads": 2, "kv_heads": 1, "head_size": 256},
-        {"heads": 4, "head_size": 64},
-        {"heads": 7, "kv_heads": 1, "head_size": 20, "rotary": rotary(10, interleaved=False)},
-        {"heads": 50, "kv_heads": 1, "head_size": 6, "rotary": Rotary((0.3,), True, 1.2)},
-        {"head_size": 16, "soft_cap": 1.5},
-        *({"head_size": 16, "window": window} for window in (1, 5, 127, 128, 129, 10**20)),
+        case(tier, shape, slow=shape["head_size"] in (6, 64, 96, 256), id=name)
+        for tier in BACKENDS
+        for shape in SHAPES
+        for name in [",".join(f"{k}={v}" for k, v in shape.items() if k != "rotary")]
     ],
-    ids=lambda shape: ",".join(f"{k}={v}" for k, v in shape.items() if k != "rotary"),
 )
-@pytest.mark.parametrize("tier", BACKENDS)
 def test_shapes_rotations_and_windows(tier, shape):
     check(attention(**shape), 1e-5, kv="f32", tier=tier)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.graphs import compile_graph, hybrid, mixture, run_in_chunks, transformer
 
-from llathe.formats.tensor import F16, Q4_0, Q6_K, Q8_0
+from llathe.formats.tensor import F16, MXFP4, Q4_0, Q6_K, Q8_0
 from llathe.graph import Batch, Slots, Span
 
 LENGTH = 1100
@@ -18,7 +18,7 @@ CASES = {
     "Q6_K": (transformer(Q6_K, width=256, heads=16), {}),
     "window, q8_0 cache": (transformer(Q4_0, window=200), {"kv": "q8_0"}),
     "f32, bf16 cache": (transformer(Q4_0), {"compute": "f32", "kv": "bf16"}),
-    "experts, sinks": (mixture(Q6_K, width=256), {}),
+    "experts, sinks": (mixture(MXFP4), {}),
     "experts, latent attention": (mixture(Q8_0, latent=True), {}),
     "recurrent, shared cache": (hybrid(Q8_0), {}),
     "generic": (transformer(Q4_0), {"tier": "generic"}),

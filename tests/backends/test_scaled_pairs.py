@@ -35,7 +35,7 @@ def test_no_sum_can_overflow_and_values_are_nearer_than_in_plain_bytes(size):
     x, form = inputs(200), ScaledVpmaddubsw(blockwise(8, size, 0)).activations
     blocks, x = np.empty((200 * 512 // size, form.bytes), np.uint8), x.reshape(-1, size)
     variant = prepare.specialize(
-        find_tier(AVX2), width=512, norm=None, activations=form, slice_blocks=512 // size
+        find_tier(AVX2), width=512, norm=None, activations=form, slice_blocks=512 // size, heads=1
     )
     variant.run(200, rows=200, x=x, parameters=0, out=blocks)
     codes, factors, scales, sums = np.split(blocks, [size, 2 * size, 2 * size + 4], axis=1)

@@ -346,6 +346,37 @@ def test_a_conversation_that_drops_its_answers_spares_the_snapshots_of_another(u
     assert answer(rig, [*chat[:3000], 0, 1]) == 3002 - 2048
 
 
+@pytest.mark.parametrize("reasoning", [0, 1100])
+def test_intervals_do_not_push_out_the_last_turns(unchecked, reasoning):
+    rig, random, chat = recurrent_rig(), Random(0), []
+    for _ in range(20):
+        message = turn(random, 100)
+        answer(rig, [*chat, *message, 0, 1], reasoning)
+        assert rig.pool.match([*chat, *message, 0])[1] == len(chat) + 100
+        assert rig.pool.match([*chat, -1])[1] == len(chat)
+        chat += message + turn(random, 300)
+
+
+def test_short_requests_do_not_make_a_long_conversation_start_over(unchecked):
+    rig, random = recurrent_rig(), Random(0)
+    chat = [token for _ in range(40) for token in turn(random, 200)]
+    answer(rig, [*chat, 0, 1], 9)
+    for _ in range(50):
+        answer(rig, [*turn(random, 100), *turn(random, 100), 0, 1], 9)
+    assert answer(rig, [*chat, *turn(random, 100), 0, 1]) <= 102 + 200
+
+
+def test_nearly_as_many_conversations_as_snapshots_take_turns(unchecked):
+    rig, random, chats = recurrent_rig(), Random(0), [[] for _ in range(16)]
+    for _ in range(4):
+        computed = []
+        for chat in chats:
+            chat += turn(random, 100)
+            computed.append(answer(rig, [*chat, 0, 1], 20))
+            chat += turn(random, 100)
+    assert max(computed) <= 302
+
+
 def test_an_answer_that_is_sent_back_as_it_was_is_not_computed_again(unchecked):
     rig, prompt = recurrent_rig(), turn(Random(0), 99)
     answer(rig, prompt, 50)

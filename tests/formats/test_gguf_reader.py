@@ -175,7 +175,7 @@ def test_other_files_are_recognised(tmp_path, content, message):
     ("id", "message"),
     [
         (31, "token_embd.weight has the retired type Q4_0_4_4; use the model's Q4_0 file"),
-        (16, "token_embd.weight has type IQ2_XXS, which is not supported"),
+        (34, "token_embd.weight has type TQ1_0, which is not supported"),
         (999, "type number 999"),
         (8, "does not start where the one before it ends"),
         (12, "Q4_K needs a multiple of 256"),

@@ -29,6 +29,7 @@ GRANITE4 = GRANITE | LAYERS | {"mamba_n_heads": 6, "mamba_n_groups": 2, "mamba_d
 GRANITE4 |= {"mamba_chunk_size": 16, "shared_intermediate_size": 64, "num_local_experts": 0}
 GRANITE4 |= {"num_experts_per_tok": 0}
 GRANITE_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32}
+GRANITE_EXPERTS |= {"mamba_n_groups": 1}
 WITH_ROPE = rope() | {"position_embedding_type": "rope"}
 
 NEMOTRON = {"mamba_num_heads": 8, "mamba_head_dim": 40, "n_groups": 2, "ssm_state_size": 16}

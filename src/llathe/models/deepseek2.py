@@ -7,25 +7,20 @@ from llathe.formats.fields import Fields
 from llathe.formats.folder_experts import expert_keys
 from llathe.formats.model_type import SILU, Changes, Keys, ModelType, Tensors
 from llathe.formats.rope_config import rope_parameters, yarn_attention_factor
-from llathe.graph import Node, Router
-from llathe.models.block import Block
+from llathe.graph import Node
 from llathe.models.experts import (
-    expert_count,
+    SIGMOID,
+    SOFTMAX,
+    grouped_router,
     has_dense_mlp,
     routed_experts,
     shared_expert,
-    softmax_router,
 )
 from llathe.models.family import family
 from llathe.models.latent_attention import LatentSizes, latent_attention, split_keys_and_values
 from llathe.models.query_scaling import query_scaling
 from llathe.models.rotary import rotary, yarn_magnitude
 from llathe.models.transformer import Transformer
-
-SOFTMAX, SIGMOID = 1, 2
-"""The values of GGUF's `expert_gating_func`."""
-PUBLISHED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
-"""V2's and V3's groups and groups used, by layers and experts. Older files leave them out."""
 
 
 def attention_keys(config: Fields) -> Keys:
@@ -145,22 +140,3 @@ def deepseek2(model: Transformer) -> Node:
             if model.settings.integer("expert_shared_count", least=0):
                 x += shared_expert(block, normed)
     return model.logits(model.rms_norm(x, "output_norm"))
-
-
-def grouped_router(block: Block) -> Router:
-    """V2 takes a softmax and ranks a group by its best expert; V3 a sigmoid, and the best two."""
-    model, settings = block.model, block.model.settings
-    # Some files of GLM do not name the function. Only sigmoid routers have a selection bias.
-    usual = SIGMOID if block.has("exp_probs_b.bias") else SOFTMAX
-    function = settings.integer("expert_gating_func", 0, least=0, most=SIGMOID) or usual
-    groups, groups_used = PUBLISHED_GROUPS.get((model.depth, expert_count(model)), (1, 1))
-    groups = settings.integer("expert_group_count", groups, least=0) or 1
-    groups_used = settings.integer("expert_group_used_count", groups_used) if groups > 1 else 1
-    return replace(
-        softmax_router(model, renormalize=False),
-        scoring="sigmoid" if function == SIGMOID else "softmax",
-        scale=settings.number("expert_weights_scale", 0, least=0) or 1,
-        groups=groups,
-        groups_used=groups_used,
-        group_leaders=2 if function == SIGMOID and groups > 1 else 1,
-    )

@@ -11,11 +11,35 @@ from llathe.graph import Experts, Gate, Linear, Node, Router
 from llathe.models.block import Block
 from llathe.models.transformer import Transformer
 
+SOFTMAX, SIGMOID = 1, 2
+"""The values of GGUF's `expert_gating_func`."""
+PUBLISHED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
+"""DeepSeek's groups and groups used, by layers and experts. Older files leave them out."""
+
 
 def softmax_router(model: Transformer, *, renormalize: bool = True) -> Router:
     """Takes the top of a softmax. `renormalize` applies where the file does not say."""
     used = model.settings.integer("expert_used_count", most=expert_count(model))
     return Router(used, "softmax", model.settings.flag("expert_weights_norm", renormalize))
+
+
+def grouped_router(block: Block) -> Router:
+    """DeepSeek's. V2 ranks a group by its best softmax score, and V3 by its two best sigmoids."""
+    model, settings = block.model, block.model.settings
+    # Some files of GLM do not name the function. Only sigmoid routers have a selection bias.
+    usual = SIGMOID if block.has("exp_probs_b.bias") else SOFTMAX
+    function = settings.integer("expert_gating_func", 0, least=0, most=SIGMOID) or usual
+    groups, groups_used = PUBLISHED_GROUPS.get((model.depth, expert_count(model)), (1, 1))
+    groups = settings.integer("expert_group_count", groups, least=0) or 1
+    groups_used = settings.integer("expert_group_used_count", groups_used) if groups > 1 else 1
+    return replace(
+        softmax_router(model, renormalize=False),
+        scoring="sigmoid" if function == SIGMOID else "softmax",
+        scale=settings.number("expert_weights_scale", 0, least=0) or 1,
+        groups=groups,
+        groups_used=groups_used,
+        group_leaders=2 if function == SIGMOID and groups > 1 else 1,
+    )
 
 
 def expert_count(model: Transformer) -> int:
@@ -76,14 +100,12 @@ def shared_expert(block: Block, x: Node) -> Node:
 def gated_shared_expert(block: Block, x: Node) -> Node:
     """A shared expert times the sigmoid of a logit of its own: a mixture of one."""
     model, name = block.model, block.named("ffn_gate_inp_shexp.weight")
-    # Converters differ in whether they keep this matrix's single row as a dimension.
-    is_matrix = model.has(name) and len(model.checkpoint.tensors[name].shape) == 2
-    weight = model.tensor(name, 1, x.width) if is_matrix else model.tensor(name, x.width)
+    weight = model.tensor(name, 1, x.width)
     gate = model.tensor(block.named("ffn_gate_shexp.weight"), None, x.width)
     up = model.tensor(block.named("ffn_up_shexp.weight"), *gate.shape)
     down = model.tensor(block.named("ffn_down_shexp.weight"), model.width, gate.rows)
     gate, up, down = (reshaped(tensor, 1, tensor.rows) for tensor in (gate, up, down))
-    logit = Linear(x, _finite(model, reshaped(weight, 1)))
+    logit = Linear(x, _finite(model, weight))
     return Experts(x, logit, Router(1, "sigmoid", renormalize=False), gate, up, down, "silu")
 
 

@@ -11,8 +11,13 @@ from llathe.formats.stacks import reshaped
 from llathe.formats.transforms import as_float32
 from llathe.graph import Convolution, Filter, Multiply, Node
 from llathe.models.block import Block
-from llathe.models.deepseek2 import SIGMOID
-from llathe.models.experts import expert_count, has_dense_mlp, routed_experts, softmax_router
+from llathe.models.experts import (
+    SIGMOID,
+    expert_count,
+    has_dense_mlp,
+    routed_experts,
+    softmax_router,
+)
 from llathe.models.family import family
 from llathe.models.rotary import rotary
 from llathe.models.transformer import Transformer

@@ -11,8 +11,7 @@ from llathe.formats.folder_scans import convert_mamba2, refuse_step_limits, scan
 from llathe.formats.model_type import SILU, Keys, ModelType
 from llathe.graph import Node
 from llathe.models.block import Block
-from llathe.models.deepseek2 import grouped_router
-from llathe.models.experts import expert_count, has_dense_mlp, routed_experts
+from llathe.models.experts import expert_count, grouped_router, has_dense_mlp, routed_experts
 from llathe.models.family import family
 from llathe.models.llama import permute_qk
 from llathe.models.scans import mamba2

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -78,10 +79,15 @@ class Transformer:
         return [n for n in self.checkpoint.tensors if n not in known and not predicts(n)]
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
-        """The tensor `name`, which must have `shape`; None stands for any size."""
+        """The tensor `name`, which must have `shape`; None stands for any size.
+
+        Writers differ in whether they keep a first dimension of 1, so it may be missing.
+        """
         if not self.has(name):
             raise ModelError(f"{self.checkpoint.path} lacks tensor {name}")
         tensor = self.checkpoint.tensors[name]
+        if shape[0] == 1 and len(shape) == len(tensor.shape) + 1:
+            tensor = replace(tensor, shape=(1, *tensor.shape))
         if len(shape) != len(tensor.shape) or any(
             size not in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)
         ):

@@ -15,7 +15,7 @@ _INTERLEAVE = 3
 
 def spread(memory: Bytes) -> None:
     """Interleave untouched memory, if the process spans several nodes and has no policy."""
-    if sys.platform == "linux":
+    if sys.platform == "linux" and len(memory):
         nodes = nodes_of(os.sched_getaffinity(0))
         if len(nodes) > 1 and _has_default_policy():
             interleave(memory, nodes)

@@ -33,8 +33,8 @@ def pool_size(graph: Graph, settings: Settings, page_size: int, weights: int) ->
 
 
 def slot_count(graph: Graph, budget: Budget, weights: int) -> int:
-    """Recurrent states for the cache, and for the sequences that fit in a quarter of the memory."""
-    affordable = (usable_memory() - weights) // 4 // max(1, graph.slot_bytes)
+    """Recurrent states for the cache, and for the sequences that fit in an eighth of the memory."""
+    affordable = (usable_memory() - weights) // 8 // max(1, graph.slot_bytes)
     return slots_needed(max(1, min(affordable // 2, MOST_SEQUENCES)), budget.snapshots)
 
 

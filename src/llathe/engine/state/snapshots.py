@@ -5,9 +5,11 @@ A snapshot is a slot that a sequence has left behind. Nothing is copied: the seq
 read that slot and write another, and so do those of whoever resumes there.
 """
 
-from collections import Counter, OrderedDict
+import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 from llathe.engine.state.pages import Page, PagePool, PageTable
@@ -20,6 +22,8 @@ PROMPT_TAIL = 32
 the few tokens that open the answer, so it is not at the very end."""
 MIN_FORK_GAIN = 64
 """A snapshot where two prompts part must spare this many tokens."""
+KEPT_TURNS = 3
+"""Before the last message, after it, and after its answer."""
 MAX_DRAFT_SLOTS = 5
 """Each draft token's state gets a slot, so a rejection only chooses among them."""
 
@@ -32,6 +36,18 @@ def slots_needed(sequences: int, snapshots: int) -> int:
     return 2 * sequences + snapshots + MAX_DRAFT_SLOTS
 
 
+class Use(IntEnum):
+    """What a snapshot is for. The value is how likely, beside the others, it is to be resumed."""
+
+    SPENT = 0
+    """Its conversation has moved on by several turns, or did not send its answer back."""
+    INTERVAL = 1
+    TURN = 4
+    """An earlier turn's end, or the end of an answer."""
+    LAST_TURN = 16
+    SHARED_START = 17
+
+
 @dataclass(eq=False)
 class Snapshot:
     """The state after `position` tokens. It has a `key` while it is in the prefix cache."""
@@ -40,40 +56,53 @@ class Snapshot:
     position: int
     users: int = 0
     key: Key | None = None
-    lasting: bool = False
-    """Whether it stays useful as its conversation goes on, which a turn's boundary does not."""
+    use: Use = Use.SPENT
+    last_used: int = 0
     earlier: list["Snapshot"] = field(default_factory=list, repr=False)
     """The cached ones that its sequence had passed, in order."""
     ending: "Snapshot | None" = field(default=None, repr=False)
     """Where the last sequence that went on from here ended."""
 
+    def worth(self, now: int) -> float:
+        """The tokens that it spares beyond an earlier one of as much use, by its use and its age.
+
+        Age counts little, or conversations that take turns would evict one another in a ring.
+        """
+        rivals = (x.position for x in reversed(self.earlier) if x.key and x.use >= self.use)
+        spared = self.position - next(rivals, 0)
+        return self.use * spared / math.log2(2 + now - self.last_used)
+
 
 @dataclass
 class _Progress:
-    """One sequence's state. `saves` are the slots that an unfinished step writes, by position."""
+    """One running sequence's state."""
 
     current: Snapshot | None = None
     passed: list[Snapshot] = field(default_factory=list)
+    """The cached snapshots of its own prefixes, in order."""
     tokens: list[int] = field(default_factory=list)
-    turns: dict[int, bool] | None = None
+    turns: dict[int, Use] | None = None
+    """The positions at which its prompt wants a snapshot."""
     saves: dict[int, int] = field(default_factory=dict)
+    """The slots that an unfinished step writes, by position."""
     cuts: int = 0
-    """How many of `saves` are for snapshots within the step, which count as cached already."""
+    """How many of those are snapshots within the step, which count as cached already."""
 
 
 class SnapshotPool(PagePool):
     """Pages, and `slots` recurrent states, of which the prefix cache keeps up to `snapshots`.
 
     They are taken where a prompt's first and last turns end, which `turn_ends` tokens mark; where
-    a sequence ends; where prompts have forked; and at intervals. The least recently used is evicted
-    first, and a conversation that goes on gives up those of its old turns before any other.
+    a sequence ends; where prompts have forked; and at intervals. The one of least `worth` is
+    evicted first, so conversations are thinned before any loses its last.
     """
 
     def __init__(self, *sizes: Any, slots: int, snapshots: int, turn_ends: Collection[int]) -> None:
         super().__init__(*sizes)
         self.max_sequences = (slots - slots_needed(0, snapshots)) // 2
         self._snapshot_budget, self._turn_ends = snapshots, turn_ends
-        self._snapshots: OrderedDict[Key, Snapshot] = OrderedDict()
+        self._snapshots: dict[Key, Snapshot] = {}
+        self._cuts = self._clock = 0
         self._tail_lengths: dict[Page | None, Counter[int]] = {}
         self._progress: dict[int, _Progress] = {}
         self._free_slots = list(reversed(range(slots)))
@@ -90,10 +119,9 @@ class SnapshotPool(PagePool):
             snapshot = self._snapshots[self._key(table, tokens, length)]
             snapshot.users += 1
             self._progress[id(table)] = _Progress(snapshot, [*snapshot.earlier, snapshot], tokens)
-            if (
-                ending := snapshot.ending
-            ) and ending.key:  # Its answer was not sent back as it was.
-                self._snapshots.move_to_end(ending.key, last=False)
+            if snapshot.ending:
+                snapshot.ending.use = Use.SPENT
+            snapshot.use = snapshot.use or Use.TURN
             self._refresh(self._progress[id(table)])
         return length
 
@@ -103,15 +131,9 @@ class SnapshotPool(PagePool):
             own.turns = self._turn_boundaries(tokens[: table.prompt_length])
         end, current = min(stop, len(tokens)), own.current
         wanted = [at for at in self._wanted(table, start, end) if at < end]
-        room = (
-            self._snapshot_budget - sum(other.cuts for other in self._progress.values())
-            if wanted
-            else 0
-        )
-        cuts = wanted[max(0, len(wanted) - room) :]
-        own.cuts = len(cuts)
-        if cuts:
-            self._evict_snapshots()
+        cuts = wanted[max(0, len(wanted) - (self._snapshot_budget - self._cuts)) :]
+        self._set_cuts(own, len(cuts))
+        self._evict_snapshots()
         in_place = current and current.users == 1 and not current.key
         for position in (*cuts, *range(end, stop + 1)):
             reused = current and in_place and not own.saves
@@ -130,13 +152,14 @@ class SnapshotPool(PagePool):
         super().record(table, tokens, start, stop)
         own, wanted = self._progress[id(table)], self._wanted(table, start, stop)
         saves, previous = own.saves, own.current
-        own.saves, own.cuts, own.tokens = {}, 0, tokens
+        own.saves, own.tokens = {}, tokens
+        self._set_cuts(own, 0)
         if previous and previous.slot not in saves.values():
             self._unuse(previous)
         for position, slot in saves.items():
-            state = Snapshot(slot, position, users=1, lasting=wanted.get(position, False))
+            state = Snapshot(slot, position, users=1)
             if position in wanted:
-                self._cache(table, own, state)
+                self._cache(table, own, state, wanted[position])
             if position == stop:
                 own.current = state
             else:
@@ -150,7 +173,7 @@ class SnapshotPool(PagePool):
             if not lost and not state.key:
                 if own.passed:
                     own.passed[-1].ending = state
-                self._cache(table, own, state)
+                self._cache(table, own, state, Use.TURN)
             self._unuse(state)
         super().release(table)
         self._evict_snapshots()
@@ -166,22 +189,21 @@ class SnapshotPool(PagePool):
             self._uncache(key)
         super().clear_cache()
 
-    def _turn_boundaries(self, prompt: list[int]) -> dict[int, bool]:
-        """A prompt's own positions for snapshots, and whether each is lasting."""
+    def _turn_boundaries(self, prompt: list[int]) -> dict[int, Use]:
         ends = [n for n, token in enumerate(prompt[:-1], 1) if token in self._turn_ends]
         if not ends or ends[-1] < len(prompt) - PROMPT_TAIL:
             ends.append(len(prompt) - PROMPT_TAIL // 2)
         # The first turn is mostly a system prompt, which other conversations share.
-        first = {ends[0]: True} if len(ends) > 2 and ends[0] >= MIN_FORK_GAIN else {}
-        return dict.fromkeys(ends[-2:], False) | first
+        first = {ends[0]: Use.SHARED_START} if len(ends) > 1 and ends[0] >= MIN_FORK_GAIN else {}
+        return dict.fromkeys(ends[-2:], Use.LAST_TURN) | first
 
-    def _wanted(self, table: PageTable, start: int, stop: int) -> dict[int, bool]:
-        """The positions for snapshots after `start` and up to `stop`, and which are lasting."""
-        own = self._progress[id(table)]
-        intervals = range(start - start % INTERVAL + INTERVAL, stop + 1, INTERVAL)
-        wanted = (own.turns or {}) | dict.fromkeys(intervals, True)
+    def _wanted(self, table: PageTable, start: int, stop: int) -> dict[int, Use]:
+        """The positions for snapshots after `start` and up to `stop`, in order."""
+        wanted = dict(self._progress[id(table)].turns or {})
+        for position in range(start - start % INTERVAL + INTERVAL, stop + 1, INTERVAL):
+            wanted.setdefault(position, Use.INTERVAL)
         if table.fork and table.fork - table.resumed >= MIN_FORK_GAIN:
-            wanted[table.fork] = True
+            wanted[table.fork] = Use.SHARED_START
         return {at: wanted[at] for at in sorted(wanted) if start < at <= stop}
 
     def _key(self, pages: list[Page], tokens: list[int], position: int) -> Key:
@@ -197,33 +219,35 @@ class SnapshotPool(PagePool):
                     return position
         return 0
 
-    def _cache(self, table: PageTable, own: _Progress, state: Snapshot) -> None:
+    def _cache(self, table: PageTable, own: _Progress, state: Snapshot, use: Use) -> None:
         key = self._key(table, own.tokens, state.position)
         cached = self._snapshots.setdefault(key, state)
         if cached is state:
             state.key, state.earlier = key, [other for other in own.passed if other.key]
             self._tail_lengths.setdefault(key[0], Counter())[len(key[1])] += 1
-        cached.lasting |= state.lasting
+        cached.use = max(cached.use, use)
+        self._clock += 1
         own.passed.append(cached)
         self._refresh(own)
 
     def _refresh(self, own: _Progress) -> None:
-        """Mark a sequence's snapshots as used, but for those of its old turns.
-
-        Odd multiples of INTERVAL go first and then those of twice that, so that a conversation
-        which outgrows the budget is thinned evenly.
-        """
+        """Mark a sequence's snapshots as used, and those of all but its last turns as spent."""
         own.passed = [state for state in own.passed if state.key]
-        older, recent = own.passed[:-3], own.passed[-3:]
-        lasting = sorted((state for state in older if state.lasting), key=_rank)
-        for state in (*older, *lasting, *recent):
-            assert state.key
-            self._snapshots.move_to_end(state.key, last=state.lasting or state in recent)
+        for state in own.passed:
+            state.last_used = self._clock
+        turns = [state for state in own.passed if state.use in (Use.TURN, Use.LAST_TURN)]
+        for state in [state for state in turns if state.use == Use.LAST_TURN][:-1]:
+            state.use = Use.TURN
+        for state in turns[:-KEPT_TURNS]:
+            state.use = Use.SPENT if state.position % INTERVAL else Use.INTERVAL
+
+    def _set_cuts(self, own: _Progress, cuts: int) -> None:
+        self._cuts, own.cuts = self._cuts + cuts - own.cuts, cuts
 
     def _evict_snapshots(self) -> None:
-        cuts = sum(own.cuts for own in self._progress.values()) if self._snapshots else 0
-        while len(self._snapshots) > self._snapshot_budget - cuts:
-            self._uncache(next(iter(self._snapshots)))
+        cached = self._snapshots
+        while len(cached) > self._snapshot_budget - self._cuts:
+            self._uncache(min(cached, key=lambda key: cached[key].worth(self._clock)))
 
     def _uncache(self, key: Key) -> None:
         (page, tail), state = key, self._snapshots.pop(key)
@@ -242,15 +266,11 @@ class SnapshotPool(PagePool):
     def _drop_saves(self, own: _Progress) -> None:
         kept = own.current.slot if own.current else None
         self._free_slots += [slot for slot in own.saves.values() if slot != kept]
-        own.saves, own.cuts = {}, 0
+        own.saves = {}
+        self._set_cuts(own, 0)
 
     def _free(self, page: Page) -> None:
         if page in self._tail_lengths:
             for key in [key for key in self._snapshots if key[0] is page]:
                 self._uncache(key)
         super()._free(page)
-
-
-def _rank(state: Snapshot) -> float:
-    """The largest power of two in its position. Forks and system prompts outrank all intervals."""
-    return float("inf") if state.position % INTERVAL else state.position & -state.position
