@@ -37,6 +37,7 @@ NOT_RUN = {
     r"llama-bench |typing_replay": "it measures llathe against llama.cpp's programs",
     r"model-7b": "it measures a real GPU, with a model of 7 billion weights",
     r"^lm_eval ": "it needs lm-evaluation-harness and a task's data",
+    r"benchmarks/kit\.py": "it needs the network to pack, and then runs these tests",
     r"benchmarks/\w*accuracy\.py": "it takes minutes, with real models and other engines",
 }
 SHORTENED_BY = {
