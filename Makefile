@@ -13,7 +13,7 @@ test: .venv/with-test
 
 # Comparisons with other programs. Each is skipped where its oracle is absent: see .ci/run.
 test-oracles: .venv/with-test .venv/with-oracle
-	$(BIN)/pytest -q -m oracle
+	$(BIN)/pytest -q -n auto --dist loadfile -m oracle
 
 # The wheel, the manual's examples and a Ray cluster. The last two need Linux's namespaces.
 test-release: .venv/with-test .venv/with-release .venv/with-ray

@@ -18,12 +18,13 @@ LAYERS = {"layer_types": ["linear_attention", "full_attention", "linear_attentio
 
 DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "head_dim": 32}
 DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-NEXT = DELTA_NET | LAYERS | rope(partial_rotary_factor=0.25)
+# Older builds of llama.cpp go by the interval alone. `layer_types` overrules it, as in RARITIES.
+NEXT = DELTA_NET | LAYERS | {"full_attention_interval": 2} | rope(partial_rotary_factor=0.25)
 QWEN35 = NEXT | rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True)
 UNEVEN = {"linear_value_head_dim": 12, "linear_conv_kernel_dim": 3, "attention_bias": True}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 QWEN_EXPERTS |= {"shared_expert_intermediate_size": 64}
-RARITIES = UNEVEN | {"norm_topk_prob": False, "mlp_only_layers": [0]}
+RARITIES = UNEVEN | {"norm_topk_prob": False, "mlp_only_layers": [0], "full_attention_interval": 4}
 
 GRANITE4 = GRANITE | LAYERS | {"mamba_n_heads": 6, "mamba_n_groups": 2, "mamba_d_state": 16}
 GRANITE4 |= {"mamba_chunk_size": 16, "shared_intermediate_size": 64, "num_local_experts": 0}
