@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 
-.PHONY: run test test-oracles test-release test-oldest test-tiers lint
+.PHONY: run test test-oracles test-every-oracle test-release test-oldest test-tiers lint
 
 run: .venv/with-nothing
 	$(BIN)/llathe run "$(MODEL)" "$(PROMPT)" --temp 0
@@ -14,6 +14,9 @@ test: .venv/with-test
 # Comparisons with other programs. Each is skipped where its oracle is absent: see .ci/run.
 test-oracles: .venv/with-test .venv/with-oracle
 	$(BIN)/pytest -q -n auto --dist loadfile -m oracle
+
+test-every-oracle: .venv/with-test .venv/with-oracle
+	$(BIN)/pytest -q -n auto --dist loadfile -m "oracle and (exhaustive or not exhaustive)"
 
 # The wheel, the manual's examples and a Ray cluster. The last two need Linux's namespaces.
 test-release: .venv/with-test .venv/with-release .venv/with-ray
