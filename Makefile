@@ -40,7 +40,7 @@ test-tiers: .venv/with-test
 	    $(patsubst %,tests/backends/test_%.py,matmul experts recurrence operators same_bits real_model) || exit; \
 	done
 	$(SLOW) tests/backends/test_cross_compiling.py
-	$(SLOW) -k gpu tests/backends/test_real_model.py tests/backends/test_operators.py tests/backends/gpu
+	$(SLOW) -k gpu tests/backends
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .

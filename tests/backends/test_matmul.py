@@ -61,12 +61,14 @@ def assert_close(got, x, weight, bound):
 ROUNDING = [*BACKENDS, *["gpu-int8"] * ("gpu" in BACKENDS)]
 CASES = [(type, tier) for type in TYPES for tier in TARGETS if tier != "gpu-plain"]
 CASES += [(type, "gpu-int8") for type in TYPES if type.quantized and "gpu" in BACKENDS]
-# The portable tier compiles long blocks slowly. Q4_K and Q6_K have parts with and without minima.
+# These two compile long blocks slowly. Q4_K and Q6_K have parts with and without minima.
 CASES = [
     pytest.param(type, tier, marks=pytest.mark.exhaustive if slow else ())
     for type, tier in CASES
     if type not in CPU_ONLY
-    for slow in [tier == "generic" and type.block_size > 32 and type not in (Q4_K, Q6_K)]
+    for slow in [
+        tier in ("generic", "gpu-int8") and type.block_size > 32 and type not in (Q4_K, Q6_K)
+    ]
 ]
 # Codebook types take seconds to compile. These have entries of four and eight weights, which are
 # permuted or loaded, with and without signs. Embeddings check each type's bits.

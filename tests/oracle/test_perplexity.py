@@ -87,9 +87,10 @@ def even_importance(model, path):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(type.name, marks=[pytest.mark.exhaustive] * (type in CODEBOOK_TYPES))
+        pytest.param(type.name, marks=() if usual else pytest.mark.exhaustive)
         for type in TYPES
         if type.quantized
+        for usual in [type.name in ("Q4_0", "Q8_0", "Q4_K", "Q6_K", "IQ4_XS", "MXFP4")]
     ],
 )
 def test_every_type_is_as_close_to_the_float_model_as_in_llama_cpp(tiny, tmp_path, name):
