@@ -36,7 +36,7 @@ TIERS ?= $(shell cd tests && ../$(BIN)/python -c 'import support.graphs as g; pr
 SLOW := $(BIN)/pytest -q -n auto -m "exhaustive or not exhaustive"
 test-tiers: .venv/with-test
 	for tier in $(TIERS); do \
-	  LLATHE_ISA=$$tier $(SLOW) -k "not gpu" tests/test_ops.py \
+	  LLATHE_ISA=$$tier $(SLOW) -k "not gpu" tests/test_ops.py tests/engine/test_snapshots.py \
 	    $(patsubst %,tests/backends/test_%.py,matmul experts recurrence operators same_bits real_model) || exit; \
 	done
 	$(SLOW) tests/backends/test_cross_compiling.py

@@ -13,7 +13,9 @@ from support.graphs import (
     rotary,
     table,
 )
+from support.tiny import write_tiny_mixtral
 
+import llathe
 from llathe.errors import ModelError
 from llathe.formats.tensor import CODEBOOK_TYPES, F16, F32, MXFP4, Q4_0, Q8_0, Tensor
 from llathe.graph import (
@@ -241,3 +243,13 @@ def test_a_later_nan_does_not_reach_earlier_tokens_of_latent_attention():
 def test_the_gpu_names_what_it_cannot_run():
     with pytest.raises(ModelError, match="cannot run this model's attention sinks: use the cpu"):
         compile_graph(mixture(F16), tier="gpu")
+
+
+def test_the_prefix_cache_and_speculation_change_no_bit(tmp_path):
+    # Three tokens to choose from make drafts that are often right, and often not.
+    options = {"max_tokens": 150, "seed": 1, "logprobs": True, "logit_bias": {0: 30, 1: 29, 2: 28}}
+    with llathe.load(write_tiny_mixtral(tmp_path / "tiny.gguf"), quant="q8_0") as model:
+        plain = model.generate(list(range(150)), **options, cache_prompt=False, speculate=False)
+        done = model.generate(list(range(150)), **options)
+    assert done.cached_tokens == 149 and 0 < done.accepted_tokens < done.guessed_tokens
+    assert (done.tokens, done.logprobs) == (plain.tokens, plain.logprobs)
