@@ -3,17 +3,16 @@
 import json
 import shutil
 import subprocess
-import sys
 from functools import cache
 
 import gguf
 import numpy as np
 import pytest
-from support import convert, families_gemma4_lfm2, families_scans
+from support import families_gemma4_lfm2, families_scans
+from support.checkpoints import assert_logits, converted_cases, saved_cases
 from support.families import CASES, MIXTURES, TOKENS, save_checkpoint, stacked, to_older_layout
-from support.forward import exact_logits
 from support.gpu import GPUS
-from support.oracles import llama_cpp_program, llama_cpp_source, require_modules
+from support.oracles import llama_cpp_program, require_modules
 
 from llathe.models import FAMILIES, build, open_checkpoint
 
@@ -22,31 +21,20 @@ pytestmark = pytest.mark.oracle
 CONVERTIBLE = [name for name, case in CASES.items() if case.converts]
 CPU_ONLY = [*MIXTURES, "ministral3", "ministral3-with-images"]
 DEVICES = ["reference", "cpu"]
-TOLERANCE = 2e-3
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A case's folder and transformers' logits, made when first asked for."""
-    require_modules("torch", "transformers")
-    root = tmp_path_factory.mktemp("families")
-    return cache(lambda name: (root / name, save_checkpoint(CASES[name], root / name)))
+    return saved_cases(CASES, save_checkpoint, tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture(scope="module")
 def converted(saved):
-    source = llama_cpp_source()
-    folders = {name: saved(name)[0] for name in CONVERTIBLE}
-    subprocess.run([sys.executable, convert.__file__, source, *folders.values()], check=True)
-    return {name: folder.with_suffix(".gguf") for name, folder in folders.items()}
+    return converted_cases(saved, CONVERTIBLE)
 
 
 def assert_matches(source, expected, tokens=TOKENS, **options):
-    checkpoint = open_checkpoint(source)
-    assert not [note for note in build(checkpoint).notes if "unused" in note]
-    error = abs(exact_logits(checkpoint, tokens, **options) - expected).max() / expected.std()
-    print(f"largest error: {error:.1e} of the logits' standard deviation")
-    assert error <= TOLERANCE
+    assert_logits(source, expected, tokens=tokens, **options)
 
 
 def test_every_family_has_a_converted_case(converted):

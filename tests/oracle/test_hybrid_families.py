@@ -1,17 +1,14 @@
 """The hybrid families and Gemma 4, against transformers and against llama.cpp."""
 
-import subprocess
-import sys
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
-from support import convert, families_gemma4_lfm2, families_scans
+from support import families_gemma4_lfm2, families_scans
+from support.checkpoints import assert_logits, converted_cases, saved_cases
 from support.families import stacked
 from support.families_scans import TOKENS, save_checkpoint
 from support.forward import exact_logits
-from support.oracles import llama_cpp_source, require_modules
 from support.perplexity import PROSE, theirs
 from support.tiny import write_tiny_gguf
 
@@ -29,25 +26,18 @@ CASES = families_scans.CASES | families_gemma4_lfm2.CASES
 CONVERTIBLE = [name for name, case in CASES.items() if case.converts]
 USUAL_ON_THE_CPU = ["qwen35-moe", "nemotron-h-latent"]
 """Each case compiles kernels of its own, so the others are exhaustive."""
-TOLERANCE = 2e-3
 STACKED_PAIRS = {"attn_qkv_gate": ("attn_qkv", "attn_gate")}
 STACKED_PAIRS |= {"ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A case's folder and transformers' logits, made when first asked for."""
-    require_modules("torch", "transformers")
-    root = tmp_path_factory.mktemp("scans")
-    return cache(lambda name: (root / name, save_checkpoint(CASES[name], root / name)))
+    return saved_cases(CASES, save_checkpoint, tmp_path_factory.mktemp("scans"))
 
 
 @pytest.fixture(scope="module")
 def converted(saved):
-    source = llama_cpp_source()
-    folders = {name: saved(name)[0] for name in CONVERTIBLE}
-    subprocess.run([sys.executable, convert.__file__, source, *folders.values()], check=True)
-    return {name: folder.with_suffix(".gguf") for name, folder in folders.items()}
+    return converted_cases(saved, CONVERTIBLE)
 
 
 @pytest.fixture
@@ -66,11 +56,7 @@ def written(saved, tmp_path):
 
 
 def assert_matches(source, expected, device="reference"):
-    checkpoint = open_checkpoint(source)
-    assert not [note for note in build(checkpoint).notes if "unused" in note]
-    error = abs(exact_logits(checkpoint, TOKENS, device=device) - expected).max() / expected.std()
-    print(f"largest error: {error:.1e} of the logits' standard deviation")
-    assert error <= TOLERANCE
+    assert_logits(source, expected, tokens=TOKENS, device=device)
 
 
 def test_every_family_has_a_converted_case(converted):

@@ -113,16 +113,10 @@ def _filters_and_rates(tensors: Tensors, keys: Keys, rates_shape: tuple[int, ...
 def _each(tensors: Tensors, part: str, *shape: int | None) -> Iterator[tuple[str, Tensor]]:
     """Every layer's tensor `part`, which must have `shape`; None stands for any size."""
     for name, tensor in tensors.items():
-        if not name.endswith(f".{part}"):
-            continue
-        sizes = zip(shape, tensor.shape, strict=False)
-        if len(shape) != len(tensor.shape) or any(a not in (None, b) for a, b in sizes):
-            expected = ", ".join(str(size or "any") for size in shape)
-            raise ModelError(
-                f"tensor {name} has shape {list(tensor.shape)}, "
-                f"but the config calls for [{expected}]"
-            )
-        yield name, tensor
+        if name.endswith(f".{part}"):
+            if mismatch := tensor.mismatch(shape, "the config calls"):
+                raise ModelError(mismatch)
+            yield name, tensor
 
 
 def _computed(

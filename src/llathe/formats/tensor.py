@@ -164,6 +164,14 @@ class Tensor:
             size = self.row_bytes
             source.file.evict(source.offset + start * size, (stop - start) * size)
 
+    def mismatch(self, shape: tuple[int | None, ...], who_calls: str) -> str:
+        """An error's text if it does not have `shape`, in which None is any size; else nothing."""
+        sizes = zip(shape, self.shape, strict=False)
+        if len(shape) == len(self.shape) and all(size in (None, own) for size, own in sizes):
+            return ""
+        expected = ", ".join(str(size or "any") for size in shape)
+        return f"tensor {self.name} has shape {list(self.shape)}, but {who_calls} for [{expected}]"
+
     def floats(self, start: int = 0, stop: int | None = None) -> Floats:
         """Rows `start` to `stop` as float32 [stop - start, columns]."""
         data = self.read(start, stop)

@@ -88,14 +88,8 @@ class Transformer:
         tensor = self.checkpoint.tensors[name]
         if shape[0] == 1 and len(shape) == len(tensor.shape) + 1:
             tensor = replace(tensor, shape=(1, *tensor.shape))
-        if len(shape) != len(tensor.shape) or any(
-            size not in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)
-        ):
-            expected = ", ".join(str(size or "any") for size in shape)
-            raise ModelError(
-                f"{self.checkpoint.path}: tensor {name} has shape {list(tensor.shape)}, "
-                f"but the model's hyperparameters call for [{expected}]"
-            )
+        if mismatch := tensor.mismatch(shape, "the model's hyperparameters call"):
+            raise ModelError(f"{self.checkpoint.path}: {mismatch}")
         self.used.add(name)
         return tensor
 
