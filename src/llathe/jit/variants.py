@@ -48,6 +48,8 @@ SCRATCH_BYTES = 2**21
 
 _HERE = Path(__file__).absolute()
 _PACKAGE = _HERE.parents[1]
+_BACKENDS_AND_BELOW = ("backends", "plan", "graph", "formats", "jit")
+"""Imports point down the layers, so nothing else can shape a back end's kernel."""
 _PARAMETERS = "ptr %arguments, i64 %start, i64 %stop, ptr %scratch"
 _SIGNATURE = ctypes.CFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
@@ -178,13 +180,15 @@ def _load(variant: Variant) -> int:
 
 
 def _sources(function: Callable[..., None]) -> tuple[str, ...] | None:
-    """Hashes of the source that can shape a kernel: all of llathe, and the kernel's own program.
+    """Hashes of the source that can shape a kernel: llathe's, and the kernel's own program.
 
     None if that source is in no file, as in the interpreter or an archive. Then nothing is cached.
     """
     own = Path(inspect.getfile(function)).absolute()
     if not (_HERE.is_file() and own.is_file()):
         return None
+    if str(own).startswith(f"{_PACKAGE / 'backends'}{os.sep}"):
+        return tuple(digest(_PACKAGE / layer) for layer in _BACKENDS_AND_BELOW)
     if str(own).startswith(f"{_PACKAGE}{os.sep}"):
         return (digest(_PACKAGE),)
     return tuple(digest(source) for source in (_PACKAGE, *_program_of(own)))
