@@ -11,6 +11,8 @@ from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
 from llathe.text.checks import check_text
 from llathe.text.gbnf import to_lark
+from llathe.text.grammars.lark import Lark
+from llathe.text.grammars.schema import Schema
 from llathe.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -59,7 +61,9 @@ class Constraints:
         self._index: LLTokenizer | None = None
 
     def compile(
-        self, json_schema: Mapping[str, Any] | str | None = None, grammar: str | None = None
+        self,
+        json_schema: Schema | Mapping[str, Any] | str | None = None,
+        grammar: str | None = None,
     ) -> Constraint:
         """From a schema, as a mapping or as JSON text, or else from a GBNF grammar."""
         from llguidance import LLMatcher, LLParserLimits
@@ -67,7 +71,10 @@ class Constraints:
         if (json_schema is None) == (grammar is None):
             raise RequestError("give either json_schema or grammar")
         if grammar is None:
-            name, source = "JSON schema", _schema_grammar(json_schema)
+            name, source = "JSON schema", f"start: {_schema_rule(json_schema)}"
+        elif isinstance(grammar, Lark):
+            rules = [f"{rule}: {_schema_rule(schema)}" for rule, schema in grammar.schemas.items()]
+            name, source = "grammar", "\n".join([grammar, *rules])
         else:
             name, source = "grammar", to_lark(check_text(grammar, "grammar"))
         with self._lock:
@@ -81,16 +88,16 @@ class Constraints:
         return Constraint(matcher, self._tokenizer.size)
 
 
-def _schema_grammar(schema: object) -> str:
-    from llguidance import LLMatcher
-
+def _schema_rule(given: object) -> str:
+    terms = given if isinstance(given, Schema) else Schema(given)
     try:
-        schema = json.loads(schema) if isinstance(schema, str) else schema
+        schema = json.loads(terms.value) if isinstance(terms.value, str) else terms.value
         if not isinstance(schema, Mapping):
             raise TypeError(f"it is {schema!r:.40}")
-        text = json.dumps(dict(schema), allow_nan=False)
-        defaults: Any = {"whitespace_pattern": _JSON_WHITE_SPACE}
-        return LLMatcher.grammar_from_json_schema(text, defaults)
+        root = terms.root or {}
+        shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
+        options = {"whitespace_pattern": _JSON_WHITE_SPACE}
+        return "%json " + json.dumps({**shared, **schema, "x-guidance": options}, allow_nan=False)
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError(f"json_schema must be a JSON object: {error}") from None
 

@@ -1,0 +1,1 @@
+"""JSON schemas, GBNF and built grammars, each translated to the Lark that llguidance reads."""
