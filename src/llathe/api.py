@@ -25,10 +25,9 @@ from llathe.chat import (
 from llathe.engine.engine import Engine
 from llathe.engine.infill import plan_infill
 from llathe.engine.jobs import Job
-from llathe.engine.loading import loading_progress, read_checkpoint, status_line, weight_bytes
+from llathe.engine.loading import Drafting, build_engine, read_checkpoint, status_line
 from llathe.engine.options import Options, flag, whole_number
 from llathe.engine.requests import Completion, Generate, Logits, Score, Token
-from llathe.engine.state.sizing import cache_budget, pool_size, slot_count
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
 from llathe.text import load_tokenizer
@@ -36,9 +35,6 @@ from llathe.text import load_tokenizer
 __all__ = ["Completion", "Content", "Model", "Reasoning", "ToolCall", "load"]
 
 Prompt = str | Sequence[int]
-
-# A row of logits is up to 1 MiB, so a whole batch of them could outweigh a small model.
-LOGIT_BYTES_PER_STEP = 128 << 20
 
 
 def load(
@@ -53,6 +49,8 @@ def load(
     batch_size: int = 512,
     cache_mib: int | None = None,
     splitter: str | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    draft_max: int | None = None,
     progress: bool = False,
 ) -> "Model":
     """Load a GGUF file, a Hugging Face folder, `owner/repo` or `owner/repo:TYPE`.
@@ -60,6 +58,10 @@ def load(
     `quant` quantizes float weights on the way. `context` is the most tokens in a request, and
     `batch_size` the most in a step. `cache_mib` is the prefix cache's budget. `splitter` overrides
     the BPE pre-tokenizer, and `progress` shows downloads and long loads on standard error.
+
+    `draft` says what proposes tokens for speculative decoding, besides look-up in the context: a
+    small model's source, "mtp" for the model's own prediction head, or "lookup" for nothing more.
+    By default the head does, if there is one. A draft has at most `draft_max` tokens.
     """
     if not isinstance(source, str | os.PathLike):
         raise RequestError(f"source must be a path or a repository's name, not {source!r:.60}")
@@ -69,7 +71,8 @@ def load(
     threads = None if threads is None else whole_number("threads", threads, 1)
     context = None if context is None else whole_number("context", context, 1)
     cache_mib = None if cache_mib is None else whole_number("cache_mib", cache_mib, 0)
-    # Sizes are filled in below. This much is checked before a download that may take minutes.
+    drafting = Drafting.parse(draft, draft_max)
+    # Sizes are filled in later. This much is checked before a download that may take minutes.
     settings = Settings(context or 1, 1, whole_number("batch_size", batch_size, 1), compute, kv)
     with status_line("checking the device", wanted=flag("progress", progress)):
         backend = open_backend(device, threads)
@@ -77,18 +80,10 @@ def load(
     checkpoint = read_checkpoint(source, quant, progress=progress)
     architecture = models.build(checkpoint, context)
     tokenizer = load_tokenizer(checkpoint, splitter=splitter)
-    graph = architecture.graph
-    settings = replace(settings, context=architecture.context)
-    weights = weight_bytes(checkpoint)
-    pages = pool_size(graph, settings, backend.page_size, weights)
-    budget = cache_budget(graph, settings, backend.page_size, cache_mib, weights)
-    settings = replace(settings, pages=pages, slots=slot_count(graph, budget, weights))
-    with loading_progress(weights, wanted=progress) as advance:
-        program = backend.compile(graph, replace(settings, advance=advance))
-    vocabulary = graph.logits.width
-    max_outputs = max(1, LOGIT_BYTES_PER_STEP // (4 * vocabulary))
-    engine = Engine(program, tokenizer, vocabulary, max_outputs, budget)
-    return Model(engine, backend.name, backend.threads, architecture.notes)
+    engine, notes = build_engine(
+        checkpoint, architecture, tokenizer, backend, settings, cache_mib, drafting, progress
+    )
+    return Model(engine, backend.name, backend.threads, notes)
 
 
 class Model:

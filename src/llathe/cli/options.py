@@ -77,6 +77,39 @@ class Loading:
         }
 
 
+@dataclass(frozen=True)
+class Drafting:
+    """The flags that say what proposes tokens for speculative decoding."""
+
+    draft: Annotated[
+        str | None,
+        Option(
+            *("-md", "--model-draft", "--spec-draft-model", "-hfd", "--hf-repo-draft"),
+            help="A small model that drafts; mtp for the model's own head, or lookup for neither.",
+        ),
+    ] = None
+    draft_max: Annotated[
+        int | None,
+        Option(
+            *("--draft-max", "--draft", "--draft-n", "--spec-draft-n-max"),
+            min=0,
+            help="Most tokens in a draft.",
+        ),
+    ] = None
+    unused_draft_number: Annotated[
+        list[float] | None,
+        Option(
+            *("--draft-min", "--draft-n-min", "--spec-draft-n-min"),
+            *("--draft-p-min", "--spec-draft-p-min"),
+            help="Accepted; a draft's length follows its measured acceptance and cost.",
+        ),
+    ] = None
+
+    def arguments(self) -> dict[str, Any]:
+        """Keyword arguments for `llathe.load`."""
+        return {"draft": self.draft, "draft_max": self.draft_max}
+
+
 def model_source(argument: str | None, option: str | None) -> str:
     """The model, which is the first argument or -m."""
     if argument is not None and option is not None:

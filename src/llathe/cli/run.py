@@ -33,6 +33,7 @@ def command(
     raw: Annotated[bool, Option("--raw", help="Continue the text; no chat template.")] = False,
     sampling: Sampling,
     loading: options.Loading,
+    drafting: options.Drafting,
     context: options.Context = 0,
     splitter: options.Splitter = None,
 ) -> None:
@@ -48,9 +49,9 @@ def command(
     chosen = sampling.options()
     prompt = _read_prompt(prompt, prompt_option, file)
 
-    start = time.perf_counter()
+    start, settings = time.perf_counter(), loading.arguments() | drafting.arguments()
     with load(
-        source, context=context or None, splitter=splitter, progress=True, **loading.arguments()
+        source, context=context or None, splitter=splitter, progress=True, **settings
     ) as loaded:
         options.say(*loaded.notes)
         if not raw and not loaded.engine.tokenizer.has_chat_template:

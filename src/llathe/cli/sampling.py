@@ -63,7 +63,7 @@ class Sampling:
     grammar: Annotated[str | None, Option(help="Hold the answer to this GBNF grammar.")] = None
     grammar_file: Annotated[Path | None, Option(help="A file with the grammar.")] = None
     speculate: Annotated[
-        bool, Option(help="Speculative decoding by prompt lookup; the answer is the same.")
+        bool, Option(help="Speculative decoding, of any kind; the answer is the same.")
     ] = Options.speculate
 
     def options(self) -> dict[str, Any]:

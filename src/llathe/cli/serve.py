@@ -61,6 +61,7 @@ def command(
     repeat_penalty: float = Options.repeat_penalty,
     seed: Annotated[int, Option("-s", "--seed")] = Options.seed,
     loading: options.Loading,
+    drafting: options.Drafting,
     context: options.Context = 0,
     cache_mib: Annotated[
         int | None, Option("-cram", "--cache-ram", min=0, help="MiB for earlier prompts.")
@@ -101,7 +102,7 @@ def command(
     if ray_address and not replicas:
         raise RequestError("--ray-address needs --replicas")
     settings = {"context": context or None, "cache_mib": cache_mib, "progress": True}
-    settings |= loading.arguments()
+    settings |= loading.arguments() | drafting.arguments()
     config = ServiceConfig(
         source, chat_model, alias, splitter, settings, defaults, max_queue, warm_up
     )

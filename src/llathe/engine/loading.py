@@ -1,4 +1,4 @@
-"""Opens the checkpoint that a source names, quantized if asked, and shows its load's progress."""
+"""Opens the checkpoint that a source names, builds its engine, and shows the load's progress."""
 
 import os
 import sys
@@ -6,13 +6,63 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
+from llathe.backends import Backend, Settings
+from llathe.engine.engine import Engine
+from llathe.engine.options import whole_number
+from llathe.engine.state.sizing import cache_budget, pool_size, slot_count
+from llathe.errors import RequestError
 from llathe.formats.checkpoint import Checkpoint
-from llathe.models import open_checkpoint
+from llathe.models import Architecture, open_checkpoint
+from llathe.text import Tokenizer
 
+LOGIT_BYTES_PER_STEP = 128 << 20
+"""A row of logits is up to 1 MiB, so a whole batch of them could outweigh a small model."""
 QUIET_SECONDS = 1.0
 """A load that is shorter shows no progress."""
 REDRAW_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """`load`'s arguments `draft` and `draft_max`."""
+
+    source: str | os.PathLike[str] | None = None
+    max_tokens: int | None = None
+
+    @classmethod
+    def parse(cls, source: object, max_tokens: object) -> "Drafting":
+        if not isinstance(source, str | os.PathLike | None) or source == "":
+            raise RequestError(
+                f'draft must be a model\'s source, "mtp" or "lookup", not {source!r:.60}'
+            )
+        return cls(source, None if max_tokens is None else whole_number("draft_max", max_tokens, 0))
+
+
+def build_engine(
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    tokenizer: Tokenizer,
+    backend: Backend,
+    settings: Settings,
+    cache_mib: int | None,
+    drafting: Drafting,
+    progress: bool,
+) -> tuple[Engine, tuple[str, ...]]:
+    """Size the caches and compile the model. Return its engine, and the notes for its user."""
+    if drafting.source not in (None, "lookup") or drafting.max_tokens is not None:
+        raise RequestError("drafts come only from look-up so far")
+    graph, weights = architecture.graph, weight_bytes(checkpoint)
+    settings = replace(settings, context=architecture.context)
+    pages = pool_size(graph, settings, backend.page_size, weights)
+    budget = cache_budget(graph, settings, backend.page_size, cache_mib, weights)
+    settings = replace(settings, pages=pages, slots=slot_count(graph, budget, weights))
+    with loading_progress(weights, wanted=progress) as advance:
+        program = backend.compile(graph, replace(settings, advance=advance))
+    vocabulary = graph.logits.width
+    max_outputs = max(1, LOGIT_BYTES_PER_STEP // (4 * vocabulary))
+    return Engine(program, tokenizer, vocabulary, max_outputs, budget), architecture.notes
 
 
 def read_checkpoint(

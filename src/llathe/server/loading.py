@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from llathe.api import Model, load
 from llathe.server.bodies import Json
@@ -15,7 +16,8 @@ from llathe.server.service import ServedModel, Service
 class ServiceConfig:
     """What to serve, as plain data that can be sent to a replica on another machine.
 
-    `settings` are arguments of `load` for both models, and `defaults` are options for requests.
+    `settings` are arguments of `load` for both models, but for `draft`, which is the first's.
+    `defaults` are options for requests.
     """
 
     model: str
@@ -33,9 +35,9 @@ def open_service(config: ServiceConfig, say: Callable[[str], object]) -> Iterato
     """Load the models, and close them at the end. `say` gets each start-up message."""
     with ExitStack() as stack:
 
-        def open_model(source: str, name: str, splitter: str | None) -> ServedModel:
+        def open_model(source: str, name: str, **own: Any) -> ServedModel:
             start = time.perf_counter()
-            model = stack.enter_context(load(source, splitter=splitter, **config.settings))
+            model = stack.enter_context(load(source, **config.settings | own))
             for note in model.notes:
                 say(note)
             if config.warm_up:
@@ -47,10 +49,11 @@ def open_service(config: ServiceConfig, say: Callable[[str], object]) -> Iterato
             return ServedModel(name, model, config.defaults)
 
         name = config.alias or _name(config.model)
-        chat = completion = open_model(config.model, name, config.splitter)
+        chat = completion = open_model(config.model, name, splitter=config.splitter)
         if config.chat_model and config.chat_model != config.model:
             name = _name(config.chat_model)
-            chat = open_model(config.chat_model, name + "-chat" * (name == completion.name), None)
+            name += "-chat" * (name == completion.name)
+            chat = open_model(config.chat_model, name, draft=None)
         if not completion.supports_infill:
             say(f"{completion.name} has no infill tokens: Tabby's requests use the prefix alone")
         if not chat.tokenizer.has_chat_template:
