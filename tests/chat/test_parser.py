@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.texts import byte_level, controls
 
-from llathe.chat import Content, Reasoning, ToolCall
+from llathe.chat import CallArguments, CallStart, Content, Reasoning, ToolCall
 from llathe.chat.parser import ReplyParser, parser_for
 from llathe.errors import RequestError
 from llathe.text import TextStream
@@ -27,6 +27,8 @@ def parse(chunks, parser):
     """The parts, with neighbouring texts of one kind joined."""
     joined = []
     for part in [part for chunk in chunks for part in parser.push(chunk)] + parser.flush():
+        if isinstance(part, CallStart | CallArguments):
+            continue
         if joined and type(joined[-1]) is type(part) is not ToolCall:
             part = type(part)(joined.pop().text + part.text)
         joined.append(part)
@@ -90,7 +92,7 @@ def test_parts_come_as_soon_as_they_are_certain():
     parser = ReplyParser(TOOLS)
     chunks = ["<think>a", "</think>b <", "i>", HERMES[:-1], ">"]
     expected = [[Reasoning("a")], [Content("b")], [Content(" <i>")], [], [ADD]]
-    assert list(map(parser.push, chunks)) == expected
+    assert [parser.push(chunk)[-1:] for chunk in chunks] == expected
 
 
 @settings(derandomize=True, deadline=None, max_examples=400, database=None)

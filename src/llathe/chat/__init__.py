@@ -5,14 +5,19 @@ engine request that results, and read the reply through the PreparedChat. Nothin
 or waits for one, so that threads and event loops can share it.
 """
 
+from llathe.chat.defaults import ChatDefaults
 from llathe.chat.parser import ReplyParser
-from llathe.chat.parts import Content, Part, Reasoning
-from llathe.chat.request import ChatRequest, Messages, PreparedChat
+from llathe.chat.parts import CallArguments, CallStart, Content, Part, Reasoning
+from llathe.chat.request import ChatRequest, Messages, PreparedChat, ReasoningFormat
 from llathe.chat.streaming import content_only
-from llathe.chat.tool_choice import NamedTool, ToolChoice, ToolError, new_call_id
+from llathe.chat.tool_choice import AllowedTools, NamedTool, ToolChoice, ToolError, new_call_id
 from llathe.text.tools import ToolCall, Tools
 
 __all__ = [
+    "AllowedTools",
+    "CallArguments",
+    "CallStart",
+    "ChatDefaults",
     "ChatRequest",
     "Content",
     "Messages",
@@ -20,6 +25,7 @@ __all__ = [
     "Part",
     "PreparedChat",
     "Reasoning",
+    "ReasoningFormat",
     "ReplyParser",
     "ToolCall",
     "ToolChoice",

@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from llathe.chat.parts import Content, Part, Reasoning
+from llathe.chat.parts import CallArguments, CallStart, Content, Part, Reasoning
+from llathe.chat.tool_choice import new_call_id
 from llathe.text.tags import CALL, END_CALL, END_THINK, THINK
 from llathe.text.tokenizer import Tokenizer
 from llathe.text.tools import ToolCall, Tools, tool_names
@@ -38,6 +39,7 @@ class ReplyParser:
     def __init__(self, tools: Tools = None, *, reasoning: bool = False) -> None:
         self._names = tool_names(tools)
         self._held = ""
+        self._count = 0
         self._ended = False
         # Each state takes what it can from the held text, and may hand over to another.
         self._state: Callable[[], Iterator[Part]] = self._start
@@ -55,7 +57,13 @@ class ReplyParser:
             if self._strips:
                 self._held = self._held.lstrip()
                 self._strips = not self._held
-            parts += (part for part in state() if isinstance(part, ToolCall) or part.text)
+            for part in state():
+                if isinstance(part, ToolCall):
+                    start = CallStart(self._count, part.id, part.name)
+                    parts += [start, CallArguments(self._count, part.arguments), part]
+                    self._count += 1
+                elif isinstance(part, CallStart) or part.text:
+                    parts.append(part)
         return parts
 
     def flush(self) -> list[Part]:
@@ -151,5 +159,5 @@ class ReplyParser:
                 if isinstance(arguments, dict) and rest.keys() <= _CALL_KEYS:
                     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
                     text.encode()  # An escape may have spelled half of a surrogate pair.
-                    return ToolCall(name, text)
+                    return ToolCall(name, text, new_call_id())
         raise ValueError("not a call")

@@ -21,7 +21,28 @@ class Reasoning:
     text: str
 
 
-Part = Content | Reasoning | ToolCall
+@dataclass(frozen=True)
+class CallStart:
+    """The reply has begun its call number `index`, counted from 0, to the tool `name`."""
+
+    index: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    """A piece of the arguments of call number `index`. The pieces join to a JSON object."""
+
+    index: int
+    text: str
+
+
+Part = Content | Reasoning | CallStart | CallArguments | ToolCall
+"""A call comes as a CallStart, its CallArguments, and then the whole ToolCall with the same id.
+
+No other part comes between them. If the reply is cut off inside a call, the ToolCall never comes.
+"""
 
 
 def with_parts(completion: Completion, parts: Sequence[Part]) -> Completion:

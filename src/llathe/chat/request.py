@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from llathe.chat.parser import ReplyParser, parser_for
 from llathe.chat.parts import Part, with_parts
@@ -16,20 +16,28 @@ from llathe.text.tags import END_THINK
 from llathe.text.tools import Tools
 
 Messages = Sequence[Mapping[str, Any]]
-"""Each has a role and content, and perhaps `tool_calls`, as chat templates expect."""
+"""In OpenAI's shape: each has a role and content, and perhaps reasoning and `tool_calls`."""
+
+ReasoningFormat = Literal["auto", "deepseek", "none"]
+"""With "none" the reasoning stays in the content, tags and all. The others take it out."""
 
 
 @dataclass(frozen=True)
 class ChatRequest:
     """A conversation that the assistant is to answer, and the tools that it may call.
 
-    `template_variables` go to the chat template, such as `enable_thinking`.
+    A last message from the assistant is continued. `template_variables` go to the chat template,
+    such as `enable_thinking`. Without `parallel_calls`, a reply has at most one call.
+    `reasoning_effort` is "none", or a level such as "low" for the templates that know levels.
     """
 
     messages: Messages
     tools: Tools = None
     tool_choice: ToolChoice = "auto"
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    parallel_calls: bool = True
+    reasoning_effort: str | None = None
+    reasoning_format: ReasoningFormat = "auto"
 
     def prompt(self, tokenizer: Tokenizer) -> list[int]:
         """The prompt's token ids, from the model's chat template."""
@@ -62,6 +70,8 @@ class ChatRequest:
         if not isinstance(variables, Mapping) or not all(isinstance(x, str) for x in variables):
             raise RequestError(f"template_variables must map names to values: {variables!r:.60}")
         variables = variables if tools is None else {**variables, "tools": tools}
+        if self.reasoning_effort is not None:
+            variables = {"reasoning_effort": self.reasoning_effort, **variables}
         return tokenizer.encode_chat(self.messages, **variables)
 
 

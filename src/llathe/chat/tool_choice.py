@@ -1,7 +1,7 @@
 """Which tools a reply may call, and the JSON schema that forces it to call one."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,7 +16,15 @@ class NamedTool:
     name: str
 
 
-ToolChoice = Literal["auto", "none", "required"] | NamedTool
+@dataclass(frozen=True)
+class AllowedTools:
+    """The choice that the reply may call only the tools `names`, and must if `required`."""
+
+    names: Sequence[str]
+    required: bool = False
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool | AllowedTools
 
 
 class ToolError(RequestError):
@@ -42,12 +50,14 @@ def offered_tools(tools: Tools, choice: ToolChoice) -> Tools:
             return tools
         case NamedTool(name) if name in names:
             return [tool for tool in tools or () if tool["function"]["name"] == name]
+        case AllowedTools(allowed) if allowed and names.issuperset(allowed):
+            return [tool for tool in tools or () if tool["function"]["name"] in allowed]
     raise ToolError('tool_choice must be "auto" or "none", or pick from tools', "tool_choice")
 
 
 def forced_call_schema(offered: Tools, choice: ToolChoice) -> dict[str, Any] | None:
     """The schema of one call to any offered tool, or None if `choice` does not force a call."""
-    if choice in ("auto", "none"):
+    if choice in ("auto", "none") or (isinstance(choice, AllowedTools) and not choice.required):
         return None
     return {"anyOf": [_call_schema(i, tool["function"]) for i, tool in enumerate(offered or ())]}
 

@@ -70,6 +70,7 @@ class ChatTemplate:
         # Some templates build a marker around the role, so it cannot be free text.
         if not isinstance(role, str) or not re.fullmatch(r"[\w-]+", role):
             raise RequestError(f"{name} needs a role such as 'user', not {role!r:.40}")
+        role = "system" if role == "developer" else role
         content = message.get("content")
         if isinstance(content, list | tuple):
             content = "".join(_part_text(part, f"{name}.content") for part in content)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from llathe.errors import RequestError
@@ -13,10 +13,14 @@ Tools = Sequence[Mapping[str, Any]] | None
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A model's call of the tool `name`. `arguments` is the text of a JSON object."""
+    """A model's call of the tool `name`. `arguments` is the text of a JSON object.
+
+    `id` pairs the call with its result. It is random, so comparisons leave it out.
+    """
 
     name: str
     arguments: str
+    id: str = field(default="", compare=False, repr=False)
 
 
 def tool_names(tools: object) -> frozenset[str]:
@@ -33,7 +37,8 @@ def template_calls(calls: object, name: str) -> list[dict[str, Any]]:
 
 
 def _template_call(call: Any, name: str) -> dict[str, Any]:
-    call = {"function": asdict(call)} if isinstance(call, ToolCall) else call
+    if isinstance(call, ToolCall):
+        call = {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
     function = _function(call, name)
     arguments = function.get("arguments") or {}
     try:

@@ -1,0 +1,28 @@
+"""What a server or a terminal applies to every conversation, unless a request says otherwise."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llathe.chat.request import ChatRequest, ReasoningFormat
+
+
+@dataclass(frozen=True)
+class ChatDefaults:
+    """The command line's `--chat-template-kwargs` and `--reasoning-format`."""
+
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_format: ReasoningFormat = "auto"
+
+    def apply(self, request: ChatRequest) -> ChatRequest:
+        """`request`, with these wherever it has no choice of its own."""
+        variables = dict(self.template_variables)
+        if request.reasoning_effort is not None:
+            variables.pop("reasoning_effort", None)
+            variables.pop("enable_thinking", None)
+        chosen = request.reasoning_format
+        return replace(
+            request,
+            template_variables=variables | dict(request.template_variables),
+            reasoning_format=self.reasoning_format if chosen == "auto" else chosen,
+        )
