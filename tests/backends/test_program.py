@@ -10,9 +10,9 @@ import pytest
 from support.graphs import compile_graph, random_tensor, run_in_chunks, table, transformer
 
 from llathe import ModelError, RequestError
-from llathe.backends import InterruptedStepError
+from llathe.backends import InterruptedStepError, Settings, open_backend
 from llathe.formats.tensor import F16, Q4_0
-from llathe.graph import Attention, Batch, Linear, SelectRows, Span
+from llathe.graph import Attention, Batch, Graph, Input, Linear, Norm, SelectRows, Span
 
 GRAPH = transformer(Q4_0)
 GOOD = Batch.of([Span([1, 2], 0, [0]), Span([3], 0, [1])])
@@ -103,6 +103,30 @@ def test_threads_end_with_the_program():
         program.run(GOOD)
     compile_graph(GRAPH, threads=4).run(GOOD)
     assert workers() == before
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize(("kind", "rows"), [("tokens", [0, 1, 2]), ("outputs", [1, 2])])
+def test_a_guest_takes_rows_in_and_gives_hidden_rows_on_its_hosts_threads_and_weights(
+    device, kind, rows
+):
+    random, backend, loaded = np.random.default_rng(0), open_backend(device, 2), []
+    embeddings, inputs = random.standard_normal((2, 4, 64), np.float32)
+    x, output = table(embeddings), random_tensor(random, F16, 8, 64)
+    logits = Linear(Norm(x + Input(64), np.ones(64, np.float32), 1e-6), output)
+    settings, before = Settings(8, 2), workers()
+    with backend.compile(Graph.of(Linear(x, output)), settings) as host:
+        settings = replace(settings, advance=loaded.append)
+        with backend.compile(Graph.of(logits, kind), settings, host) as guest:
+            assert (workers() - before, sum(loaded)) == (backend.threads - 1, 0)
+            with pytest.raises(RequestError, match=r"inputs of shape \[3, 64\]"):
+                guest.run(replace(GOOD, inputs=inputs))
+            result = guest.run(replace(GOOD, inputs=inputs[:3]))
+            total = embeddings[1:] + inputs[:3]
+            normed = total / np.sqrt((total**2).mean(1, keepdims=True))
+            np.testing.assert_allclose(guest.hidden(), normed[rows], atol=1e-5)
+            np.testing.assert_allclose(result, normed[1:] @ output.floats().T, atol=1e-4)
+        assert workers() - before == backend.threads - 1
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")

@@ -88,6 +88,7 @@ class Program(ABC):
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.settings = settings
         self.states, self._recurrent = graph.states, graph.slot_bytes > 0
+        self._input_width = graph.input.width if graph.input else 0
         self._vocabulary = graph.table_rows("token") or 0
         self._context = min(settings.context, graph.table_rows("position") or settings.context)
 
@@ -98,6 +99,10 @@ class Program(ABC):
         """
         self._check(batch)
         return self._run(batch)
+
+    def hidden(self) -> Floats:
+        """The graph's second result [rows, width] in the last step. The next overwrites it."""
+        raise RequestError("this back end gives only logits")
 
     def profile(self, batch: Batch) -> list[Timing]:
         """Run a batch, and say where the time went."""
@@ -111,6 +116,10 @@ class Program(ABC):
             pages=self.settings.pages,
             page_size=self.page_size,
         )
+        if width := self._input_width:
+            shape = (len(batch.tokens), width)
+            if batch.inputs is None or batch.inputs.shape != shape:
+                raise RequestError(f"the batch needs inputs of shape {list(shape)}")
         if self._recurrent:
             batch.check_slots(self.settings.slots)
 
@@ -147,4 +156,8 @@ class Backend(Protocol):
     def page_size(self) -> int:
         """Positions in a page of the KV cache."""
 
-    def compile(self, graph: Graph, settings: Settings) -> Program: ...
+    def compile(self, graph: Graph, settings: Settings, beside: Program | None = None) -> Program:
+        """A program may share its threads and common weights with one that it runs `beside`.
+
+        The two then take turns, and an interrupt may hit either. Close the later one first.
+        """

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llathe.errors import RequestError
+from llathe.formats.tensor import Floats
 from llathe.graph.state import Cache
 
 Integers = NDArray[np.int64]
@@ -79,7 +80,8 @@ class Batch:
     `outputs` lists the rows whose logits are wanted. `copies` [n, 2] holds (from, to) pairs of
     pages, which are copied whole and in order before anything else happens. `window_pages` and
     `window_copies` are the same for sliding-window layers, or None if they do not differ.
-    `slots` are each sequence's, for recurrent layers.
+    `slots` are each sequence's, for recurrent layers. `inputs` [rows, width] are for a graph that
+    has an `Input`.
     """
 
     tokens: Integers
@@ -92,6 +94,7 @@ class Batch:
     window_pages: Integers | None = None
     window_copies: Integers | None = None
     slots: Sequence[Slots] = ()
+    inputs: Floats | None = None
 
     @classmethod
     def of(cls, spans: Sequence[Span], copies: Copies = (), window_copies: Copies = ()) -> "Batch":

@@ -83,6 +83,17 @@ class Embed(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Input(Node):
+    """The batch's `inputs`: a row of `columns` for each token."""
+
+    columns: int
+
+    @cached_property
+    def width(self) -> int:
+        return self.columns
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Norm(Node):
     """RMS norm, or layer norm if `centered`, of each run of len(weight) columns.
 

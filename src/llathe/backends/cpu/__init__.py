@@ -7,7 +7,7 @@ from llathe.backends.cpu.program import CpuProgram
 from llathe.backends.cpu.step import Step
 from llathe.backends.cpu.threads import default_threads
 from llathe.backends.cpu.tiers import trusted_tier
-from llathe.backends.program import Settings
+from llathe.backends.program import Program, Settings
 from llathe.errors import RequestError
 from llathe.graph import Batch, Graph, Span
 from llathe.jit import Tier, Variant
@@ -29,8 +29,11 @@ class CpuBackend:
         self.tier, _ = trusted_tier(tier)
         self.name = f"cpu {self.tier.name}"
 
-    def compile(self, graph: Graph, settings: Settings) -> CpuProgram:
-        return CpuProgram(graph, settings, self.tier, self.threads)
+    def compile(
+        self, graph: Graph, settings: Settings, beside: Program | None = None
+    ) -> CpuProgram:
+        host = beside if isinstance(beside, CpuProgram) else None
+        return CpuProgram(graph, settings, self.tier, self.threads, host)
 
 
 def variants(graph: Graph, settings: Settings, tier: Tier) -> dict[str, Variant]:

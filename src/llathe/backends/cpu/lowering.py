@@ -36,6 +36,7 @@ from llathe.graph import (
     GatedLinear,
     Graph,
     HeadLinear,
+    Input,
     Linear,
     Multiply,
     Norm,
@@ -52,7 +53,8 @@ from llathe.plan import AttentionShape, Buffer, Stage, plan
 
 class Lowering:
     """`calls` compute `logits`. `page_bytes` has the size of a page in each cache that is used,
-    and `slot_bytes` is that of a sequence's recurrent state.
+    and `slot_bytes` is that of a sequence's recurrent state. `input` and `hidden` are the buffers
+    of the graph's nodes of those names, if it has them.
     """
 
     def __init__(self, graph: Graph, settings: Settings, tier: Tier) -> None:
@@ -72,9 +74,11 @@ class Lowering:
         self.calls: list[Call] = []
         self._blocking = cache(partial(MatmulBlocking.of, tier, compute=settings.compute))
         self._matmul_inputs: dict[tuple[Buffer, Norm | None, Activations, int], Buffer] = {}
-        for stage in plan(graph):
+        for stage in (stages := plan(graph)):
             self._lower(stage)
         self.logits = stage.out
+        buffers: dict[object, Buffer] = {stage.node: stage.out for stage in stages}
+        self.input, self.hidden = buffers.get(graph.input), buffers.get(graph.hidden)
 
     def _lower(self, stage: Stage) -> None:
         match node := stage.node:
@@ -86,6 +90,8 @@ class Lowering:
                     variant, "tokens", "tokens" if node.index == "token" else "positions"
                 )
                 self._call(stage, launcher, panels=Weights(node.table))
+            case Input():
+                pass  # The program writes it before the step.
             case Norm():
                 norm, parameters = _normalization(node)
                 launcher = self._by_row(stage, rows.normalize, norm=norm)

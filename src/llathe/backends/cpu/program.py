@@ -1,9 +1,10 @@
 """A compiled model on the CPU: its packed weights, KV cache, launch table and thread pool."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -26,28 +27,44 @@ from llathe.jit import CACHE_LINE, Tier, address_of
 
 
 class CpuProgram(Program):
+    """With a `host`, it runs on that program's threads, and uses the weights that both have."""
+
     page_size = PAGE_SIZE
 
-    def __init__(self, graph: Graph, settings: Settings, tier: Tier, threads: int) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        settings: Settings,
+        tier: Tier,
+        threads: int,
+        host: "CpuProgram | None" = None,
+    ) -> None:
         super().__init__(graph, settings)
-        self._tier, self._threads, self._width = tier, threads, graph.logits.width
+        self._threads, self._width, self._is_guest = threads, graph.logits.width, bool(host)
+        packed = host._memory.matrices if host and host._memory else {}
         self._memory: _Memory | None = _Memory(
-            Lowering(graph, settings, tier), settings, tier, threads
+            Lowering(graph, settings, tier), settings, tier, threads, packed
         )
-        self._pool, self._running = ThreadPool(tier, threads), threading.Lock()
+        self._workers: _Workers = host._workers if host else _Workers(tier, threads)
+        self._hidden: Floats = np.empty((0, 0), np.float32)
 
     def _run(self, batch: Batch) -> Floats:
         with self._stepping(batch) as (memory, step):
             logits = memory.results.take(len(batch.outputs), memory.logits_stride)
-            self._pool.run(memory.table.for_step(step, address_of(logits)))
+            self._workers.pool.run(memory.table.for_step(step, address_of(logits)))
+            if memory.hidden:
+                self._hidden = memory.table.view(memory.hidden, batch.rows[memory.hidden.rows])
             return logits[:, : self._width]
+
+    def hidden(self) -> Floats:
+        return self._hidden
 
     def profile(self, batch: Batch) -> list[Timing]:
         self._check(batch)
         with self._stepping(batch) as (memory, step):
             logits = memory.results.take(len(batch.outputs), memory.logits_stride)
             table = memory.table.for_step(step, address_of(logits))
-            starts, ends = self._pool.time(table)
+            starts, ends = self._workers.pool.time(table)
             timings, value_bytes = [], KV_BYTES_PER_VALUE[self.settings.kv]
             for (name, rows, cost, operands), row, start, end in zip(
                 memory.calls, table, starts, ends, strict=True
@@ -62,28 +79,43 @@ class CpuProgram(Program):
 
     @contextmanager
     def _stepping(self, batch: Batch) -> Iterator[tuple["_Memory", Step]]:
-        if self._pool.inherited:
-            # A fork leaves the threads behind, and one of them may have held the lock.
-            self._pool, self._running = ThreadPool(self._tier, self._threads), threading.Lock()
-        with self._running:
-            self._pool.clear_abort()
+        workers = self._workers
+        if workers.pool.inherited:
+            workers.start()
+        with workers.running:
+            workers.pool.clear_abort()
             if (memory := self._memory) is None:
                 raise RequestError("the model is closed")
             for cache, pages in memory.pages.items():
                 for source, target in batch.copies_in(cache).tolist():
                     pages[target] = pages[source]
+            if memory.input:
+                memory.table.view(memory.input, len(batch.tokens))[:] = batch.inputs
             step = Step(batch, self._threads, memory.partials_address)
             for angles in memory.angles.values():
                 angles.extend(max(span.position + span.length for span in batch.spans))
             yield memory, step
 
     def interrupt(self) -> None:
-        self._pool.abort()
+        self._workers.pool.abort()
 
     def close(self) -> None:
-        with nullcontext() if self._pool.inherited else self._running:
-            self._pool.close()
-            self._memory = None
+        with nullcontext() if self._workers.pool.inherited else self._workers.running:
+            if not self._is_guest:
+                self._workers.pool.close()
+            self._memory, self._hidden = None, np.empty((0, 0), np.float32)
+
+
+class _Workers:
+    """A thread pool, and the lock that a step holds. Two pools would spin against each other."""
+
+    def __init__(self, tier: Tier, threads: int) -> None:
+        self._tier, self._threads = tier, threads
+        self.start()
+
+    def start(self) -> None:
+        """Also after a fork, which leaves the threads behind, perhaps with the lock held."""
+        self.pool, self.running = ThreadPool(self._tier, self._threads), threading.Lock()
 
 
 class _Angles:
@@ -105,11 +137,19 @@ class _Angles:
 class _Memory:
     """All the memory that the launch table points into. It holds no tensor, and so no open file."""
 
-    def __init__(self, lowering: Lowering, settings: Settings, tier: Tier, threads: int) -> None:
+    def __init__(
+        self,
+        lowering: Lowering,
+        settings: Settings,
+        tier: Tier,
+        threads: int,
+        packed: Mapping[Tensor, Bytes],
+    ) -> None:
         arguments = [value for call in lowering.calls for value in call.arguments.values()]
-        matrices = _allocate(
-            tier, [value.tensor for value in arguments if isinstance(value, Weights)]
-        )
+        tensors = [value.tensor for value in arguments if isinstance(value, Weights)]
+        own = _allocate(tier, [tensor for tensor in tensors if tensor not in packed])
+        self.matrices = matrices = WeakKeyDictionary({**packed, **own})
+        self.input, self.hidden = lowering.input, lowering.hidden
         self.pages: dict[Cache, Bytes] = {}
         for cache, size in lowering.page_bytes.items():
             spread(memory := reserve(settings.pages * size, "the KV cache"))
@@ -143,8 +183,11 @@ class _Memory:
             self._arrays.append(array)
             return address_of(array)
 
-        self.table = LaunchTable(lowering.calls, lowering.logits, settings.max_tokens, locate)
-        pack_tensors(tier, threads, matrices, settings.advance)
+        exposed = [buffer for buffer in (self.input, self.hidden) if buffer]
+        self.table = LaunchTable(
+            lowering.calls, lowering.logits, settings.max_tokens, locate, exposed
+        )
+        pack_tensors(tier, threads, own, settings.advance)
 
 
 def _allocate(tier: Tier, tensors: list[Tensor]) -> dict[Tensor, Bytes]:
@@ -156,4 +199,4 @@ def _allocate(tier: Tier, tensors: list[Tensor]) -> dict[Tensor, Bytes]:
     require_memory(total)
     memory = reserve(total, "the weights")
     spread(memory)
-    return dict(zip(sizes, np.split(memory, np.cumsum(list(sizes.values()))[:-1]), strict=True))
+    return dict(zip(sizes, np.split(memory, np.cumsum(list(sizes.values()))), strict=False))

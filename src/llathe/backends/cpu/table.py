@@ -10,6 +10,7 @@ from llathe.backends.cpu.kernels.activations import SLACK_BYTES
 from llathe.backends.cpu.kernels.worker import Column
 from llathe.backends.cpu.memory import reserve, round_up
 from llathe.backends.cpu.step import Step
+from llathe.formats.tensor import Floats
 from llathe.graph.batch import Integers
 from llathe.jit import CACHE_LINE, Kernel, address_of
 from llathe.plan import Buffer, share_buffers
@@ -22,6 +23,7 @@ class LaunchTable:
     """Builds each step's launch table, with a row of int64 for each call.
 
     `locate` gives the address of any argument but a buffer. `result` is placed at each step.
+    `exposed` buffers share their memory with none, so Python may use them between steps.
     """
 
     def __init__(
@@ -30,11 +32,12 @@ class LaunchTable:
         result: Buffer,
         max_rows: int,
         locate: Callable[[Argument], int],
+        exposed: Sequence[Buffer] = (),
     ) -> None:
         phases = _phases(calls)
-        offsets, size = _place_buffers(phases, result, max_rows)
+        offsets, size = _place_buffers(phases, result, exposed, max_rows)
         self._memory = reserve(size + SLACK_BYTES, "activations")
-        base = address_of(self._memory)
+        self._offsets, base = offsets, address_of(self._memory)
         numbers = {
             launcher: n for n, launcher in enumerate(dict.fromkeys(s.launcher for s in calls))
         }
@@ -63,6 +66,12 @@ class LaunchTable:
                     self._fixed[row, columns[name]] = base + offsets[value]
                 else:
                     self._fixed[row, columns[name]] = locate(value)
+
+    def view(self, buffer: Buffer, rows: int) -> Floats:
+        """An exposed buffer's first `rows`: [rows, width]."""
+        stride = row_bytes(buffer)
+        memory = self._memory[self._offsets[buffer] :][: rows * stride]
+        return memory.view(np.float32).reshape(rows, stride // 4)[:, : buffer.width]
 
     def for_step(self, step: Step, result: int) -> Integers:
         """The table [calls, columns]. Kernels that no earlier step needed are compiled here."""
@@ -116,13 +125,13 @@ def _phases(calls: Sequence[Call]) -> list[list[Call]]:
 
 
 def _place_buffers(
-    phases: list[list[Call]], result: Buffer, max_rows: int
+    phases: list[list[Call]], result: Buffer, exposed: Sequence[Buffer], max_rows: int
 ) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, and the total size."""
     uses = [[x for call in phase for x in call.buffers if x is not result] for phase in phases]
     offsets: dict[Buffer, int] = {}
     size = 0
-    for buffer, owner in share_buffers(uses, row_bytes).items():
+    for buffer, owner in share_buffers([exposed, *uses, exposed], row_bytes).items():
         offsets[buffer] = offsets.get(owner, size)
         if owner is buffer:
             size += round_up(row_bytes(buffer) * max_rows, CACHE_LINE)

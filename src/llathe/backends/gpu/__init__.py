@@ -28,7 +28,7 @@ class GpuBackend:
         self.device = open_device(adapter.without(without))
         self.name, self.page_size = f"gpu {adapter.name}", PAGE_SIZE
 
-    def compile(self, graph: Graph, settings: Settings) -> Program:
+    def compile(self, graph: Graph, settings: Settings, beside: Program | None = None) -> Program:
         from llathe.backends.gpu.program import GpuProgram
 
         return GpuProgram(graph, settings, self.device)

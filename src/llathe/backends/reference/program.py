@@ -33,6 +33,7 @@ from llathe.graph import (
     GatedLinear,
     Graph,
     HeadLinear,
+    Input,
     Linear,
     Multiply,
     Node,
@@ -54,7 +55,7 @@ class ReferenceBackend:
     threads = 1
     page_size = PAGE_SIZE
 
-    def compile(self, graph: Graph, settings: Settings) -> Program:
+    def compile(self, graph: Graph, settings: Settings, beside: Program | None = None) -> Program:
         return ReferenceProgram(graph, settings)
 
 
@@ -68,6 +69,7 @@ class ReferenceProgram(Program):
         self._pages: dict[tuple[Cache, int], dict[Attention, Floats]] = {}
         self._slots: dict[tuple[Node, int], Any] = {}
         self._interrupted = threading.Event()
+        self._hidden: Floats = np.empty((0, 0), np.float32)
 
     def _run(self, batch: Batch) -> Floats:
         self._interrupted.clear()
@@ -85,7 +87,12 @@ class ReferenceProgram(Program):
             rows[node] = "outputs" if isinstance(node, SelectRows) else next(kinds, "tokens")
             with np.errstate(all="ignore"):  # The engine reports logits that are not finite.
                 values[node] = self._evaluate(node, batch, rows[node], *inputs).astype(np.float32)
+        if self._graph.hidden:
+            self._hidden = values[self._graph.hidden]
         return values[self._graph.logits]
+
+    def hidden(self) -> Floats:
+        return self._hidden
 
     def interrupt(self) -> None:
         self._interrupted.set()
@@ -99,6 +106,8 @@ class ReferenceProgram(Program):
             case Embed():
                 rows = batch.tokens if node.index == "token" else batch.positions
                 return self._weights(node.table)[rows] * np.float32(node.scale)
+            case Input() if batch.inputs is not None:
+                return batch.inputs
             case Norm():
                 return normalize(node, inputs[0])
             case Linear():
