@@ -157,7 +157,7 @@ def test_each_sample_follows_a_schema_on_its_own(model):
         "required": ["colour", "ok"],
         "additionalProperties": False,
     }
-    samples = model.generate_many(["a"], n=8, json_schema=schema, seed=0, temperature=2)
+    samples = model.generate_many(["a"], n=16, json_schema=schema, seed=0, temperature=9)
     values = [json.loads(done.text) for done in samples]
     assert {value["colour"] for value in values} == {"red", "green"}
     assert all(type(value["ok"]) is bool and len(value) == 2 for value in values)

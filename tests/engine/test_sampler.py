@@ -1,14 +1,14 @@
 import math
 from collections import Counter
 from itertools import accumulate, pairwise
-from random import Random
 
 import numpy as np
 import pytest
 
-from llathe import RequestError
+from llathe import ModelError, RequestError
 from llathe.engine.options import Options
 from llathe.engine.sampling.filters import FOLD_WIDTH, distribution, log_probabilities, top_k
+from llathe.engine.sampling.noise import Noise
 from llathe.engine.sampling.sampler import Sampler
 
 UNFILTERED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
@@ -96,6 +96,26 @@ def test_a_seed_fixes_the_draws_and_no_seed_does_not():
 
     assert draws(5) == draws(5) != draws(6)
     assert draws(-1) != draws(-1)
+
+
+def test_a_draft_from_the_same_logits_is_the_answer_and_does_not_change_it():
+    rows = np.random.default_rng(0).normal(0, 1, (12, 50)).astype(np.float32)
+    options = Options(seed=-7, repeat_penalty=3)
+    plain, drafting, history, draft = Sampler(options), Sampler(options), [1], []
+    for row in rows:
+        draft.append(drafting.draft(row, history, draft))
+    for row in rows:
+        history.append(plain.sample(row, history))
+        assert drafting.draft(row, history[:-1]) == history[-1]
+        assert drafting.sample(row, history[:-1]) == history[-1]
+    assert history[1:] == draft
+
+
+def test_logits_that_are_not_finite_are_an_error_but_only_end_a_draft():
+    logits, sampler = np.float32([1, np.nan]), Sampler(Options())
+    assert sampler.draft(logits, [0]) is None
+    with pytest.raises(ModelError, match="not finite, 1 or more"):
+        sampler.sample(logits, [0])
 
 
 @pytest.mark.parametrize("temperature", [0, -1])
@@ -189,8 +209,8 @@ def test_mirostat_matches_the_definition_and_holds_its_target(version, tau):
     eta, temperature = 0.2, 0.9
     settings = {"mirostat_tau": tau, "mirostat_eta": eta, "temperature": temperature}
     sampler = Sampler(Options(seed=4, mirostat=version, **settings))
-    random, mu, surprises = Random(4), 2 * tau, []
-    for row in zipf_rows(150):
+    mu, surprises = 2 * tau, []
+    for position, row in enumerate(zipf_rows(150)):
         logits = row.tolist()
         order = ranking(logits)
         p = softmax(logits, order, temperature)
@@ -202,7 +222,9 @@ def test_mirostat_matches_the_definition_and_holds_its_target(version, tau):
         else:
             kept = sorted(token for token in order if -math.log2(p[token]) <= mu) or order[:1]
         p = softmax(logits, kept, temperature)
-        (token,) = random.choices(kept, p.values())
+        token = kept[
+            np.argmax(np.log(list(p.values())) + Noise.at(4, position).gumbel(np.array(kept)))
+        ]
         assert sampler.sample(row) == token
         surprises.append(-math.log2(p[token]))
         mu -= eta * (surprises[-1] - tau)

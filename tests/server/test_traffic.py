@@ -39,7 +39,7 @@ def mixed_request(server, seed):
     )
     fate = chance.random()
     if fate < 0.1:
-        assert server.post(path, body | fields | {"seed": -5}).status == 400
+        assert server.post(path, body | fields | {"seed": 2**64}).status == 400
     elif fate < 0.15:
         assert server.post(path, text.encode() + b"{").status == 400
     elif fate < 0.2:

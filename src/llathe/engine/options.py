@@ -75,7 +75,7 @@ def _check(name: str, value: Any) -> Any:
         case "mirostat":
             return whole_number(name, value, 0, 2)
         case "seed":
-            return whole_number(name, value, -1, SEEDS - 1)
+            return whole_number(name, value, -SEEDS // 2, SEEDS - 1)
         case "temperature":
             return _number(name, value, -LARGEST, LARGEST, "a finite number")
         case "top_p" | "min_p" | "typical_p" | "tfs_z":

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llathe.engine.options import Options
+from llathe.errors import ModelError
 from llathe.formats.tensor import Floats
 
 Indices = NDArray[np.intp]
@@ -85,6 +86,17 @@ def top_k(logits: Floats, k: int) -> Indices:
         subset = logits.copy()
     subset.partition(-k)
     return _ranked(logits, subset.item(-k))[:k]
+
+
+def check_finite(logits: Floats, position: int) -> None:
+    """Raise ModelError unless all the logits, of any shape, are finite. The first row of them
+    follows `position` tokens.
+    """
+    if not math.isfinite(logits.item(logits.argmax()) - logits.item(logits.argmin())):
+        raise ModelError(
+            f"the logits are not finite, {position} or more tokens in: "
+            "the model's weights are damaged, or its activations overflow"
+        )
 
 
 def log_probabilities(logits: Floats, tokens: list[int]) -> list[float]:

@@ -1,15 +1,22 @@
 """The sampler: logit bias, penalties, the constraint and the filters, in llama.cpp's order."""
 
 import math
-import random
+import secrets
 from collections import Counter
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from llathe.engine.options import Options
-from llathe.engine.sampling.filters import LARGEST_LOGIT, Doubles, distribution, mirostat
-from llathe.errors import RequestError
+from llathe.engine.options import SEEDS, Options
+from llathe.engine.sampling.filters import (
+    LARGEST_LOGIT,
+    Doubles,
+    check_finite,
+    distribution,
+    mirostat,
+)
+from llathe.engine.sampling.noise import Noise
+from llathe.errors import ModelError, RequestError
 from llathe.formats.tensor import Floats
 from llathe.text.constraint import Constraint
 
@@ -17,8 +24,8 @@ from llathe.text.constraint import Constraint
 class Sampler:
     """Samples one request's tokens, and never a `banned` one.
 
-    It uses one random number a token from its own generator, so batching cannot change a seeded
-    answer.
+    A draw depends on the row, the options, the history, the seed and the number of tokens drawn
+    before it, and on nothing else. Rows are taken one at a time: the cost of one is reading it.
     """
 
     def __init__(
@@ -32,16 +39,43 @@ class Sampler:
         self._penalizes = options.repeat_last_n != 0 and penalties != (1, 0, 0)
         self._adjusts = bool(biases or self._penalizes or constraint)
         self._mu = 2 * options.mirostat_tau
-        self._random = random.Random(None if options.seed == -1 else options.seed)
+        self._seed = secrets.randbits(64) if options.seed == -1 else options.seed % SEEDS
+        self._drawn = 0
 
     def sample(self, logits: Floats, history: Sequence[int] = ()) -> int:
-        """The token to follow `history`, from finite logits [vocabulary], which are not changed."""
-        token = self._choose(self.adjusted(logits, history) if self._adjusts else logits)
+        """The token to follow `history`, from logits [vocabulary], which are not changed.
+
+        It raises ModelError unless they are finite, so the caller need not check them.
+        """
+        token, self._mu = self._draw(logits, history, self._constraint, self._drawn)
+        self._drawn += 1
         if self._constraint:
             self._constraint.accept(token)
         return token
 
-    def adjusted(self, logits: Floats, history: Sequence[int]) -> Floats:
+    def draft(
+        self, logits: Floats, history: Sequence[int], draft: Sequence[int] = ()
+    ) -> int | None:
+        """The token that `sample` would give after `history` and then `draft`, were these the
+        model's logits there. None if they allow no token or are not finite.
+
+        `history` ends with the last token that was sampled, and `logits` [vocabulary] are a draft
+        model's. It uses the real draw's random numbers, and changes nothing.
+        """
+        constraint = self._constraint
+        try:
+            if constraint and draft:
+                constraint = constraint.copy()
+                for token in draft:
+                    constraint.accept(token)
+            history = [*history, *draft] if self._penalizes else history
+            return self._draw(logits, history, constraint, self._drawn + len(draft))[0]
+        except (ModelError, RequestError):
+            return None
+
+    def adjusted(
+        self, logits: Floats, history: Sequence[int], constraint: Constraint | None = None
+    ) -> Floats:
         """A copy of the logits with bias and penalties applied, and -inf for forbidden tokens."""
         logits = logits.copy()
         if self._biases:
@@ -50,8 +84,8 @@ class Sampler:
         if self._penalizes:
             self._penalize(logits, history)
         logits[self._forbidden] = -np.inf
-        if self._constraint:
-            self._constraint.mask(logits)
+        if constraint:
+            constraint.mask(logits)
         if logits.max() == -np.inf:
             raise RequestError("logit_bias, ignore_eos and the constraint leave no token to draw")
         return logits
@@ -66,20 +100,25 @@ class Sampler:
         values -= [counts[t] * options.frequency_penalty + options.presence_penalty for t in tokens]
         logits[tokens] = _finite(values)
 
-    def _choose(self, logits: Floats) -> int:
-        options = self._options
+    def _draw(
+        self, logits: Floats, history: Sequence[int], constraint: Constraint | None, position: int
+    ) -> tuple[int, float]:
+        """A token, and Mirostat's threshold after it."""
+        options, mu = self._options, self._mu
+        check_finite(logits, len(history))
+        if self._adjusts:
+            logits = self.adjusted(logits, history, constraint)
         if options.temperature <= 0:
-            return int(logits.argmax())
+            return int(logits.argmax()), mu
         if options.mirostat:
-            tokens, weights = mirostat(logits, options, self._mu)
+            tokens, weights = mirostat(logits, options, mu)
         else:
             tokens, weights = distribution(logits, options)
-        bounds = weights.cumsum()
-        index = bounds.searchsorted(self._random.random() * bounds[-1], "right")
+        index = (weights * np.exp(Noise.at(self._seed, position).gumbel(tokens))).argmax()
         if options.mirostat:
-            bits = math.log2(bounds[-1]) - math.log2(weights[index])
-            self._mu -= options.mirostat_eta * (bits - options.mirostat_tau)
-        return int(tokens[index])
+            bits = math.log2(weights.sum()) - math.log2(weights[index])
+            mu -= options.mirostat_eta * (bits - options.mirostat_tau)
+        return int(tokens[index]), mu
 
 
 def _finite(values: Doubles) -> Doubles:
