@@ -1,4 +1,5 @@
 import pytest
+from support.library import write_librarian_gguf
 from support.scripted import write_scripted_gguf
 from support.server import serve
 from support.tiny import write_tiny_gguf
@@ -34,4 +35,11 @@ def server(tiny):
 @pytest.fixture(scope="session")
 def scripted(script):
     with serve(script) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def librarian(tmp_path_factory):
+    path = write_librarian_gguf(tmp_path_factory.mktemp("server") / "librarian.gguf")
+    with serve(path, "--alias", "town/librarian", "--no-warmup") as running:
         yield running

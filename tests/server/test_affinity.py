@@ -6,6 +6,7 @@ import pytest
 from llathe.server.cluster.affinity import MAX_RUNNING_PER_KEY, Affinity
 
 START = "x" * 300
+HEADER = "x-anthropic-billing-header: cch="
 
 
 def key(body):
@@ -19,6 +20,10 @@ def key(body):
         lambda text: {"prompt": text, "seed": len(text)},
         lambda text: {"prompt": list(text.encode())},
         lambda text: {"messages": [{"role": "system", "content": text}, {"role": "user"}]},
+        lambda text: {"system": text, "messages": [{"role": "user"}]},
+        lambda text: {"instructions": text, "input": [{"role": "user"}]},
+        lambda text: {"input": text},
+        lambda text: {"system": f"{HEADER}{len(text)};\n{text}", "messages": []},
         lambda text: {"segments": {"prefix": text}},
         lambda text: {"debug_options": {"raw_prompt": text}},
         lambda text: {"input_prefix": text, "prompt": str(len(text))},

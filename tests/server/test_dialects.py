@@ -10,7 +10,7 @@ import llathe
 from llathe.engine.requests import Generate
 from llathe.server.access_control import AccessPolicy
 from llathe.server.app import create_app
-from llathe.server.bodies import Body
+from llathe.server.bodies import Body, Streaming
 from llathe.server.dialects import llamacpp, openai
 from llathe.server.errors import ErrorFormat
 from llathe.server.reply import Reply, StreamableReply
@@ -31,7 +31,7 @@ class Question(Body):
 
 
 class Silence(StreamableReply):
-    whole = token = ending = None
+    whole = progress = token = ending = None
 
 
 class BugError(Exception):
@@ -49,7 +49,8 @@ def answer(service: Service, body: Question) -> Reply:
         raise BugError
     served, streamed = service.chat, body.plain == "stream"
     options = served.options({"grammar": 'root ::= "a"', "logit_bias": {97: float("-inf")}})
-    return Silence(served, served.jobs("plain", [Generate([1], options, streamed)]), streamed)
+    jobs = served.jobs("plain", [Generate([1], options, streamed)])
+    return Silence(served, jobs, Streaming(stream=streamed))
 
 
 @pytest.fixture(scope="module")

@@ -111,11 +111,6 @@ def test_a_tool_call(scripted):
     (call,) = choice["message"]["tool_calls"]
     assert call == {"id": call["id"], "type": "function", "function": function}
     assert (choice["message"]["content"], choice["finish_reason"]) == (None, "tool_calls")
-    *_, calling, last = (
-        e["choices"][0] for e in chat(scripted, "=", tools=TOOLS, stream=True).events
-    )
-    (call,) = calling["delta"]["tool_calls"]
-    assert (call["index"], call["function"], last["finish_reason"]) == (0, function, "tool_calls")
     (choice,) = chat(scripted, "=", tools=TOOLS, tool_choice="none").json["choices"]
     assert choice["message"]["content"].startswith("<tool_call>")
 

@@ -10,6 +10,7 @@ from llathe.engine.jobs import Scoring
 from llathe.engine.requests import Score, Token
 from llathe.engine.stream import Stream
 from llathe.server.access_log import AccessRecord
+from llathe.server.bodies import Streaming
 from llathe.server.reply import StreamableReply
 
 TOKEN = Token(1, "a", None, None)
@@ -18,13 +19,13 @@ TOKEN = Token(1, "a", None, None)
 class Letters(StreamableReply):
     """Of one job, whose events the test sends in the engine's place."""
 
-    whole = ending = None
+    whole = progress = ending = None
 
     def __init__(self):
         self.job, self.sent, self.hung_up = Scoring(Score([1])), [], asyncio.Event()
         engine = SimpleNamespace(start=lambda job: Stream(job, lambda job: job.send(None)))
         served = SimpleNamespace(name="", model=SimpleNamespace(engine=engine))
-        super().__init__(served, [self.job], streamed=True)
+        super().__init__(served, [self.job], Streaming(stream=True))
 
     def token(self, index, token):
         return token.text.encode()

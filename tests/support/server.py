@@ -30,9 +30,14 @@ class Answer:
 
     @property
     def events(self):
-        """The server-sent events' JSON, without `[DONE]`."""
-        lines = [line.removeprefix(b"data: ") for line in self.data.split(b"\n\n") if line]
-        return [json.loads(line) for line in lines if line != b"[DONE]"]
+        """The server-sent events' JSON, without `[DONE]` and comments."""
+        events = []
+        for lines in self.data.decode().split("\n\n"):
+            fields = dict(line.split(": ", 1) for line in lines.splitlines())
+            if fields.get("data", "[DONE]") != "[DONE]":
+                events.append(json.loads(fields["data"]))
+                assert fields.get("event") == events[-1].get("type")
+        return events
 
 
 class Server:

@@ -1,3 +1,3 @@
-"""The HTTP server. `app.py` assembles it, and `dialects/` has Tabby's, OpenAI's and llama.cpp's
-APIs.
+"""The HTTP server. `app.py` assembles it, and `dialects/` has Anthropic's, OpenAI's, Tabby's and
+llama.cpp's APIs.
 """

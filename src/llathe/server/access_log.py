@@ -80,17 +80,19 @@ class AccessRecord:
 class AccessLogMiddleware:
     """Logs each request when it ends, and passes its record to `observe` for the metrics.
 
-    An unknown method, or a path that is not in `paths`, is the client's text and is left out.
+    An unknown method, or a path that is not in `paths`, is the client's text and is left out. So
+    is the end of a path that stands for a parameter.
     """
 
     def __init__(
         self, app: ASGIApp, paths: Collection[str], observe: Callable[[AccessRecord], None]
     ) -> None:
         self._app, self._paths, self._observe = app, paths, observe
+        self._stems = {path.partition("{")[0]: path for path in paths if "{" in path}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "OTHER"
-        route = scope["path"] if scope["path"] in self._paths else "other"
+        route = self._route(scope["path"])
         scope["access_record"] = record = AccessRecord(route, time.perf_counter())
         outcome = CLIENT_CLOSED_REQUEST
 
@@ -111,3 +113,8 @@ class AccessLogMiddleware:
             record.status, record.seconds = outcome, time.perf_counter() - record.arrived
             log.info("%s %s", method, record)
             self._observe(record)
+
+    def _route(self, path: str) -> str:
+        if path in self._paths:
+            return path
+        return next((x for stem, x in self._stems.items() if path.startswith(stem)), "other")

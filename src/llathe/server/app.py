@@ -62,7 +62,7 @@ def create_api(service: Service, metrics: Metrics, routes: RouteTable) -> FastAP
 
 
 def paths_of(api: FastAPI) -> set[str]:
-    return {route.path for route in api.routes if isinstance(route, Route)}
+    return {route.path_format for route in api.routes if isinstance(route, Route)}
 
 
 def add_error_handlers(api: FastAPI, routes: RouteTable) -> None:

@@ -1,6 +1,7 @@
 """Parses and validates request bodies, and has the fields that the dialects share."""
 
 import math
+import re
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
@@ -27,11 +28,16 @@ Many = Annotated[list[Item], Field(fail_fast=True)]
 Stop = Annotated[str, Field(max_length=request_limits.STOP_CHARACTERS)]
 Alternatives = Annotated[int, Field(ge=0, le=request_limits.ALTERNATIVES)]
 
+# An escaped backslash and a whole surrogate pair are matched so that they are passed over.
+_HALF_CHARACTER = re.compile(
+    rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE
+)
+
 
 def parse_json(data: bytes) -> Json:
     """A body's JSON object, or a 400 if it is anything else or is nested too deeply."""
     try:
-        body = from_json(data, allow_inf_nan=False)
+        body = _decode(data)
     except ValueError as error:
         raise HttpError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
@@ -42,6 +48,15 @@ def parse_json(data: bytes) -> Json:
         if not (level := [x for x in values if type(x) is dict or type(x) is list]):
             return body
     raise HttpError(400, f"the body is nested more than {request_limits.NESTING} deep")
+
+
+def _decode(data: bytes) -> Any:
+    """JavaScript clients that cut a text can leave half of a character, which becomes U+FFFD."""
+    try:
+        return from_json(data, allow_inf_nan=False)
+    except ValueError:
+        mended = _HALF_CHARACTER.sub(lambda found: rb"\ufffd" if found[1] else found[0], data)
+        return from_json(mended, allow_inf_nan=False)
 
 
 class Body(BaseModel):
@@ -67,11 +82,20 @@ class Body(BaseModel):
         raise invalid(path[1:], error["msg"])
 
 
-class Sampling(Body):
-    """The sampling fields. OpenAI's and llama.cpp's routes each take the other's too."""
+class Streaming(Body):
+    """Whether a reply is streamed, and what the stream has besides the answer."""
+
+    stream: bool = False
+    return_progress: bool = Field(False, description="Report how much of the prompt is computed.")
+    sse_ping_interval: float = Field(
+        10, description="Seconds of silence after which a keep-alive is sent. -1 is never."
+    )
+
+
+class Sampling(Streaming):
+    """The sampling fields. Each dialect takes llama.cpp's besides its own."""
 
     model: str = Field("", description="A name from /v1/models. Any other means the default.")
-    stream: bool = False
     n: int = Field(1, ge=1, le=request_limits.SAMPLES, validation_alias=AliasChoices("n", "n_cmpl"))
     max_tokens: int | None = Field(
         None,
@@ -110,7 +134,7 @@ class Sampling(Body):
 
     def options(self, tokenizer: Tokenizer) -> Json:
         """Those of the engine's options that the request sets."""
-        names = self.model_fields_set & Sampling.model_fields.keys() - {"model", "stream", "n"}
+        names = self.model_fields_set & Sampling.model_fields.keys() & vars(Options()).keys()
         given = {name: getattr(self, name) for name in names}
         given |= stop_options(tokenizer, self.stop) | {"grammar": self.grammar or None}
         with blame("logit_bias"):

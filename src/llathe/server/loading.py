@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from llathe.api import Model, load
+from llathe.chat import ChatDefaults
 from llathe.server.bodies import Json
 from llathe.server.service import ServedModel, Service
 
@@ -28,6 +29,7 @@ class ServiceConfig:
     defaults: Json
     queue: int
     warm_up: bool
+    chat_defaults: ChatDefaults = field(default_factory=ChatDefaults)
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def open_service(config: ServiceConfig, say: Callable[[str], object]) -> Iterato
                 f"{name} | {model.backend}, {model.threads} threads | context {model.context} | "
                 f"load {time.perf_counter() - start:.2f} s"
             )
-            return ServedModel(name, model, config.defaults)
+            return ServedModel(name, model, config.defaults, config.chat_defaults)
 
         name = config.alias or _name(config.model)
         chat = completion = open_model(config.model, name, splitter=config.splitter)

@@ -1,6 +1,7 @@
 """Responses that run a request's jobs and send the results, whole or as server-sent events."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable
 from contextlib import ExitStack
@@ -15,9 +16,12 @@ from llathe.engine.requests import Completion, Token
 from llathe.engine.stream import Stream
 from llathe.errors import LlatheError
 from llathe.server.access_log import AccessRecord, Usage
-from llathe.server.bodies import Json
-from llathe.server.errors import HttpError
+from llathe.server.bodies import Json, Streaming
+from llathe.server.errors import ErrorFormat, HttpError
 from llathe.server.service import ServedModel
+
+TICK_SECONDS = 0.02
+"""How often a prompt's progress is read, and the least time between keep-alives."""
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -34,6 +38,11 @@ def event(body: Json) -> bytes:
     """`body` as one server-sent event."""
     # ASCII, as some clients also split lines at Unicode's separators.
     return b"data: %b\n\n" % to_json(body, ensure_ascii=True)
+
+
+def named_event(body: Json) -> bytes:
+    """`body` as a server-sent event that is named after its `type`."""
+    return b"event: %b\n%b" % (body["type"].encode(), event(body))
 
 
 def timings(completion: Completion) -> Json:
@@ -106,15 +115,29 @@ class Reply(Response, ABC):
 
 
 class StreamableReply(Reply):
-    """A Reply that is sent as server-sent events if its jobs are `streamed`.
+    """A Reply that is sent as server-sent events if `streaming` says so.
 
     `index` is a job's place among them. A slow reader holds up only its own coroutine: the engine
     leaves tokens in the job's queue.
     """
 
-    def __init__(self, served: ServedModel, jobs: list[Job], streamed: bool) -> None:
+    def __init__(self, served: ServedModel, jobs: list[Job], streaming: Streaming) -> None:
         super().__init__(served, jobs)
-        self._streamed = streamed
+        self._streaming, self._last_sent = streaming, 0.0
+        # For each job whose prompt is still followed, the count of tokens that was last reported.
+        self._reported = dict.fromkeys(range(len(jobs)), -1) if streaming.return_progress else {}
+
+    def opening(self) -> bytes:
+        """The events that are sent at once."""
+        return b""
+
+    def keep_alive(self) -> bytes:
+        """What breaks a silence, so that no client or proxy gives up during a long prompt."""
+        return b": keep-alive\n\n"
+
+    @abstractmethod
+    def progress(self, index: int, report: Json) -> bytes:
+        """An event with none of the answer, and the fields of `report`."""
 
     @abstractmethod
     def token(self, index: int, token: Token) -> bytes:
@@ -128,30 +151,69 @@ class StreamableReply(Reply):
         """The events that follow the last job's ending."""
         return b""
 
+    def failure(self, error: HttpError, errors: ErrorFormat) -> bytes:
+        """The events that end the stream, in place of `closing`, if a job fails."""
+        return errors.stream_event(error)
+
     async def _answer(self, streams: list[Stream], scope: Scope, send: Send) -> None:
-        if not self._streamed:
+        if not self._streaming.stream:
             await super()._answer(streams, scope, send)
             return
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._last_sent = time.monotonic()
+        await self._write(self.opening(), send)
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._relay(*x, send)) for x in enumerate(streams)]
+                filling = group.create_task(self._fill_silences(send))
+                await asyncio.wait(tasks)
+                filling.cancel()
             self._completions = [task.result() for task in tasks]
             last = self.closing(self._completions)
         except* LlatheError as errors:
             error = HttpError.of(cast("LlatheError", errors.exceptions[0]))
             scope["access_record"].status = error.status
-            last = scope["dialect"].errors.stream_event(error)
+            last = self.failure(error, scope["dialect"].errors)
         await send({"type": "http.response.body", "body": last})
 
     async def _relay(self, index: int, stream: Stream, send: Send) -> Completion:
         async for item in stream:
+            data = b""
+            if index in self._reported:
+                data = self._report(index, self.jobs[index].prompt_tokens)
+                del self._reported[index]
             if isinstance(item, Token):
-                data = self.token(index, item)
+                data += self.token(index, item)
             else:
                 completion = cast("Completion", item)
-                data = self.ending(index, completion)
-            if data:
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+                data += self.ending(index, completion)
+            await self._write(data, send)
             await asyncio.sleep(0)  # With a backlog of tokens, nothing else here would yield.
         return completion
+
+    async def _fill_silences(self, send: Send) -> None:
+        """Send the prompts' progress and keep-alives, for as long as there may be any to send."""
+        interval = self._streaming.sse_ping_interval
+        while self._reported or interval > 0:
+            due = 0 if self._reported else self._last_sent + interval - time.monotonic()
+            await asyncio.sleep(max(due, TICK_SECONDS))
+            admitted = [(i, job) for i in self._reported if (job := self.jobs[i]).pages]
+            data = b"".join(self._report(index, job.computed) for index, job in admitted)
+            if not data and 0 < interval <= time.monotonic() - self._last_sent:
+                data = self.keep_alive()
+            await self._write(data, send)
+
+    def _report(self, index: int, computed: int) -> bytes:
+        """The event with llama.cpp's `prompt_progress`, if the job has made any since the last."""
+        job = self.jobs[index]
+        if (processed := min(computed, job.prompt_tokens)) <= self._reported[index]:
+            return b""
+        self._reported[index] = processed
+        seconds = time.perf_counter() - job.started if job.started else 0
+        counts = {"total": job.prompt_tokens, "cache": job.cached, "processed": processed}
+        return self.progress(index, {"prompt_progress": counts | {"time_ms": int(1000 * seconds)}})
+
+    async def _write(self, data: bytes, send: Send) -> None:
+        if data:
+            self._last_sent = time.monotonic()
+            await send({"type": "http.response.body", "body": data, "more_body": True})

@@ -1,17 +1,18 @@
 """The models that a server holds, and the checks on a request's way to their engines."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
 
 from llathe.api import Model
-from llathe.chat import ChatRequest, PreparedChat
+from llathe.chat import ChatDefaults, ChatRequest, PreparedChat
 from llathe.engine.jobs import Job
 from llathe.engine.options import Options
 from llathe.engine.requests import Generate
 from llathe.engine.status import Status
 from llathe.server import request_limits
+from llathe.server.billing_header import without_billing_header
 from llathe.server.bodies import Json, encode_prompt
 from llathe.server.errors import ContextExceededError, HttpError, blame, invalid
 from llathe.text import Tokenizer
@@ -24,11 +25,12 @@ _PIECE_CHARACTERS, _SEAM_TOKENS = 1 << 16, 128
 
 @dataclass(frozen=True)
 class ServedModel:
-    """A loaded model and the name that clients use. `defaults` are the command line's options."""
+    """A loaded model and the name that clients use, with the command line's defaults."""
 
     name: str
     model: Model
     defaults: Json = field(default_factory=dict)
+    chat_defaults: ChatDefaults = field(default_factory=ChatDefaults)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -63,7 +65,16 @@ class ServedModel:
         """Prepare a chat whose messages came from the request's field `source`."""
         self.check_length(source, chat.message_text())
         with blame(source):
-            return chat.prepare(self.tokenizer, options, streamed)
+            return self._as_served(chat).prepare(self.tokenizer, options, streamed)
+
+    def chat_prompt(self, source: str, chat: ChatRequest) -> list[int]:
+        """The token ids that `prepare_chat` would give the model, however many they are."""
+        with blame(source):
+            return self._as_served(chat).prompt(self.tokenizer)
+
+    def _as_served(self, chat: ChatRequest) -> ChatRequest:
+        messages = without_billing_header(chat.messages)
+        return self.chat_defaults.apply(replace(chat, messages=messages))
 
     def jobs(self, source: str, requests: list[Generate], samples: int = 1) -> list[Job]:
         """Validate `requests`, and make `samples` jobs of each. `source` is the prompts' field."""

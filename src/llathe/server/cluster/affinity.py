@@ -7,6 +7,7 @@ from hashlib import blake2s
 
 from pydantic_core import to_json
 
+from llathe.server.billing_header import without_billing_header
 from llathe.server.bodies import Json, parse_json
 from llathe.server.errors import HttpError
 
@@ -48,9 +49,14 @@ def _keys(body: bytes) -> list[str]:
 def _prompt_start(body: Json) -> object:
     """The part of a body that comes first in the prompt, and stays as a chat or a file grows."""
     match body:
-        case {"messages": list(messages)}:
-            roles = [isinstance(message, dict) and message.get("role") for message in messages]
-            return messages[: roles.index("user") + 1] if "user" in roles else messages
+        case {"messages": list(turns)} | {"input": list(turns)}:
+            if system := body.get("system") or body.get("instructions"):
+                turns = [{"role": "system", "content": system}, *turns]
+            roles = [isinstance(turn, dict) and turn.get("role") for turn in turns]
+            opening = turns[: roles.index("user") + 1] if "user" in roles else turns
+            return without_billing_header(opening)
+        case {"input": str(text)}:
+            return body.get("instructions") or text
         case {"debug_options": {"raw_prompt": str(text)}} | {"segments": {"prefix": text}}:
             return text
     return body.get("input_extra") or body.get("input_prefix") or body.get("prompt")

@@ -138,10 +138,8 @@ def detokenize(service: Service, body: Detokenizing) -> Json:
 @dialect.post("/apply-template")
 def apply_template(service: Service, body: Conversation) -> Json:
     """The prompt that a conversation comes to."""
-    tokenizer = service.pick(body.model, service.chat).tokenizer
-    with blame("messages"):
-        tokens = body.chat_request().prompt(tokenizer)
-    return {"prompt": tokenizer.decode(tokens)}
+    served = service.pick(body.model, service.chat)
+    return {"prompt": served.tokenizer.decode(served.chat_prompt("messages", body.chat_request()))}
 
 
 @dialect.get("/tokenizer_info")
@@ -243,7 +241,7 @@ class _NativeReply(StreamableReply):
         limits = LineLimits(body.n_indent, max(0, body.t_max_predict_ms / 1000))
         lines = None if limits == LineLimits() else limits
         requests = [Generate(tokens, options, body.stream, lines) for tokens in prompts]
-        super().__init__(served, served.jobs(source, requests, body.n), body.stream)
+        super().__init__(served, served.jobs(source, requests, body.n), body)
         self._body, self._options, self._trimmed = body, options, trimmed
         self._prompts = [served.tokenizer.decode(tokens) for tokens in prompts]
 
@@ -255,6 +253,9 @@ class _NativeReply(StreamableReply):
             result["tokens"] = completion.tokens if self._body.return_tokens else []
             results.append(self._selected(result))
         return results if len(results) > 1 else results[0]
+
+    def progress(self, index: int, report: Json) -> bytes:
+        return event({"index": index, "content": "", "tokens": [], "stop": False} | report)
 
     def token(self, index: int, token: Token) -> bytes:
         piece = {"index": index, "content": token.text, "tokens": [token.id], "stop": False}

@@ -3,19 +3,21 @@
 import time
 from abc import abstractmethod
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any, ClassVar
 from uuid import uuid4
 
 from fastapi import Request
 from pydantic import Field
 
-from llathe.chat import Content, Part, PreparedChat, Reasoning, ToolCall, new_call_id
+from llathe.chat import CallArguments, CallStart, Content, Part, PreparedChat, Reasoning, ToolCall
 from llathe.engine.infill import plan_infill
 from llathe.engine.jobs import Job
 from llathe.engine.requests import Completion, Generate, Token
 from llathe.server.bodies import Alternatives, Body, Json, Sampling, split_prompts
 from llathe.server.dialects import logprobs
 from llathe.server.dialects.openai_chat_fields import Conversation, ResponseFormat
+from llathe.server.dialects.translation import tool_call
 from llathe.server.errors import ContextExceededError, ErrorFormat, HttpError, blame, invalid
 from llathe.server.reply import Reply, StreamableReply, event, timings
 from llathe.server.routes import Dialect
@@ -61,12 +63,35 @@ class ChatCompletion(Conversation, Generation):
 @dialect.get("/v1/models")
 def models(service: Service, request: Request) -> Json:
     """The completion model, and then the chat model if it is another."""
-    data = [
-        {"id": served.name, "object": "model", "created": service.started, "owned_by": "llathe"}
-        | {"meta": {"n_ctx": served.model.context, "n_vocab": served.tokenizer.size}}
-        for served in service.models
-    ]
-    return {"object": "list", "data": data}
+    data = [_describe(service, served) for served in service.models]
+    page = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
+    return {"object": "list", "data": data} | page
+
+
+@dialect.get("/v1/models/{id:path}")
+def model(service: Service, request: Request) -> Json:
+    """One of /v1/models, by its name."""
+    for served in service.models:
+        if served.name == request.path_params["id"]:
+            return _describe(service, served)
+    names = " and ".join(served.name for served in service.models)
+    raise HttpError(404, f"there is no such model: this server has {names}", "model")
+
+
+def _describe(service: Service, served: ServedModel) -> Json:
+    """Anthropic's SDK lists models at the same path, so this has its fields after OpenAI's."""
+    return {
+        "id": served.name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "llathe",
+        "meta": {"n_ctx": served.model.context, "n_vocab": served.tokenizer.size},
+        "type": "model",
+        "display_name": served.name,
+        "created_at": datetime.fromtimestamp(service.started, UTC),
+        "lifecycle": "active",
+        "max_input_tokens": served.model.context,
+    }
 
 
 @dialect.post("/v1/completions")
@@ -117,7 +142,7 @@ class _OpenAiReply(StreamableReply):
     """What the whole reply is called, and what a chunk is."""
 
     def __init__(self, served: ServedModel, jobs: list[Job], body: Generation) -> None:
-        super().__init__(served, jobs, body.stream)
+        super().__init__(served, jobs, body)
         self._samples, self._sends_usage = body.n, body.stream_options.include_usage
         self._head = {
             "id": f"{self.id_prefix}-{uuid4().hex}",
@@ -184,6 +209,9 @@ class _TextReply(_OpenAiReply):
             scores = logprobs.columns(self.served.tokenizer, tokens, starts)
         return self._text(index, completion.text, scores, completion.finish_reason)
 
+    def progress(self, index: int, report: Json) -> bytes:
+        return event(self._head | {"choices": [self._text(index, "", None)]} | report)
+
     def token(self, index: int, token: Token) -> bytes:
         scores = None
         if self._scored:
@@ -217,13 +245,16 @@ class _ChatReply(_OpenAiReply):
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
-            message["tool_calls"] = [_tool_call(call) for call in reply.tool_calls]
+            message["tool_calls"] = [tool_call(x.id, x.name, x.arguments) for x in reply.tool_calls]
         return {
             "index": index,
             "message": message,
             "logprobs": self._scores(list(logprobs.of_answer(completion))),
             "finish_reason": _finish_reason(completion, len(reply.tool_calls)),
         }
+
+    def progress(self, index: int, report: Json) -> bytes:
+        return event(self._head | {"choices": [self._delta(index, [], None)]} | report)
 
     def token(self, index: int, token: Token) -> bytes:
         choice = self._delta(index, self._parsers[index].push(token.text), self._scores([token]))
@@ -241,27 +272,26 @@ class _ChatReply(_OpenAiReply):
 
     def _message(self, index: int, parts: list[Part]) -> Json:
         message: Json = {}
+        calls: dict[int, Json] = {}
         for part in parts:
             match part:
                 case Content(text):
                     message["content"] = message.get("content", "") + text
                 case Reasoning(text):
                     message["reasoning_content"] = message.get("reasoning_content", "") + text
+                case CallStart(number, id, name):
+                    calls[number] = {"index": number} | tool_call(id, name, "")
+                case CallArguments(number, text):
+                    calls.setdefault(number, {"index": number, "function": {"arguments": ""}})
+                    calls[number]["function"]["arguments"] += text
                 case ToolCall():
-                    call = {"index": self._calls[index]} | _tool_call(part)
-                    message.setdefault("tool_calls", []).append(call)
                     self._calls[index] += 1
-        return message
+        return message | {"tool_calls": list(calls.values())} if calls else message
 
     def _scores(self, tokens: list[Token]) -> Json | None:
         if not self._scored:
             return None
         return {"content": [logprobs.entry(self.served.tokenizer, token) for token in tokens]}
-
-
-def _tool_call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": new_call_id(), "type": "function", "function": function}
 
 
 def _finish_reason(completion: Completion, calls: int) -> str:

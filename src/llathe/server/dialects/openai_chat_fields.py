@@ -1,11 +1,12 @@
 """The chat fields of OpenAI's request body, which llama.cpp's /apply-template takes too."""
 
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from pydantic import Field
 
-from llathe.chat import ChatRequest, NamedTool
+from llathe.chat import AllowedTools, ChatRequest, NamedTool, ReasoningFormat, ToolChoice
 from llathe.server.bodies import Body, Json, Many
+from llathe.server.errors import invalid
 
 
 class NamedSchema(Body):
@@ -28,21 +29,38 @@ class Conversation(Body):
     model: str = ""
     messages: Many[Json]
     tools: Many[Json] = Field([])
-    tool_choice: Any = Field("auto", description='"auto", "none", "required", or one tool.')
+    tool_choice: Any = Field(
+        "auto", description='"auto", "none", "required", one tool, or `allowed_tools`.'
+    )
+    parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    reasoning_format: ReasoningFormat = "auto"
     chat_template_kwargs: Json = Field({})
 
     def chat_request(self) -> ChatRequest:
         """These fields, translated for the conversation core."""
-        # Templates know the system role only by its older name.
-        messages = [
-            message | {"role": "system"} if message.get("role") == "developer" else message
-            for message in self.messages
-        ]
-        match self.tool_choice:
-            case {"function": {"name": str(name)}}:
-                choice = NamedTool(name)
-            case _:
-                choice = self.tool_choice
-        variables = self.model_dump(include={"reasoning_effort"}, exclude_none=True)
-        return ChatRequest(messages, self.tools, choice, variables | self.chat_template_kwargs)
+        return ChatRequest(
+            self.messages,
+            self.tools,
+            _tool_choice(self.tool_choice),
+            self.chat_template_kwargs,
+            self.parallel_tool_calls,
+            self.reasoning_effort,
+            self.reasoning_format,
+        )
+
+
+def _tool_choice(given: Any) -> ToolChoice:
+    match given:
+        case "auto" | "none" | "required":
+            return cast("ToolChoice", given)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
+            return AllowedTools([_name(tool) for tool in tools], mode == "required")
+    return NamedTool(_name(given))
+
+
+def _name(tool: object) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    raise invalid("tool_choice", f'{tool!r:.60} is not "auto", "none", "required" or a function')
