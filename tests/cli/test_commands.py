@@ -97,6 +97,8 @@ def test_run_raw_reads_a_file_as_it_is(call, model, tmp_path):
         ("--typical 0.3", {"typical_p": 0.3}),
         ("--tfs 0.3", {"tfs_z": 0.3}),
         ("--repeat-penalty 9 --repeat-last-n 30", {"repeat_penalty": 9, "repeat_last_n": 30}),
+        ("--top-nsigma 0.5", {"top_n_sigma": 0.5}),
+        ("--xtc-probability 1 --xtc-threshold 0.01", {"xtc_probability": 1, "xtc_threshold": 0.01}),
         ("--presence-penalty -3", {"presence_penalty": -3}),
         ("--frequency-penalty -3", {"frequency_penalty": -3}),
         (

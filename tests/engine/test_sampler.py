@@ -1,14 +1,17 @@
 import math
 from collections import Counter
 from itertools import accumulate, pairwise
+from statistics import pstdev
 
 import numpy as np
 import pytest
 
 from llathe import ModelError, RequestError
 from llathe.engine.options import Options
-from llathe.engine.sampling.filters import FOLD_WIDTH, distribution, log_probabilities, top_k
-from llathe.engine.sampling.noise import Noise
+from llathe.engine.sampling.candidates import Candidates
+from llathe.engine.sampling.filters import check_finite, log_probabilities, survivors, top_k
+from llathe.engine.sampling.kernels import GROUP
+from llathe.engine.sampling.noise import BLOCK, MULTIPLIERS, position_noise
 from llathe.engine.sampling.sampler import Sampler
 
 UNFILTERED = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
@@ -27,14 +30,36 @@ def softmax(logits, tokens, temperature=1):
     return {token: x / total for token, x in odds.items()}
 
 
+def gumbel(seed, position, tokens):
+    key, _ = position_noise(seed, position)
+
+    def draw(counters):
+        bits = (counters ^ key % 2**32) * MULTIPLIERS[0]
+        bits = ((bits ^ bits >> 16) + (key >> 32)) * MULTIPLIERS[1]
+        bits = (bits ^ bits >> 15) * MULTIPLIERS[2] >> 1
+        return bits, -np.log1p((bits + 0.5) / -(2.0**31))
+
+    tokens = np.uint32(tokens)
+    (bits, shortest), (_, added) = draw(tokens // BLOCK + 2**31), draw(tokens)
+    return -np.log(shortest / BLOCK + np.where(bits % BLOCK == tokens % BLOCK, 0, added))
+
+
+def winner(p, seed, position):
+    return list(p)[(np.array(list(p.values())) * np.exp(gumbel(seed, position, list(p)))).argmax()]
+
+
 def first_where(values, condition, default):
     return next((index for index, x in enumerate(values) if condition(x)), default)
 
 
-def by_definition(logits, options):
+def by_definition(logits, options, excludes=False):
     """{token: probability}, by sorting everything and normalizing after each filter."""
     logits = logits.tolist()
-    kept = ranking(logits)[: options.top_k] if options.top_k > 0 else ranking(logits)
+    kept = ranking(logits)
+    if options.top_n_sigma > 0:
+        floor = logits[kept[0]] - options.top_n_sigma * pstdev(logits[token] for token in kept)
+        kept = [token for token in kept if logits[token] >= floor]
+    kept = kept[: options.top_k] if options.top_k > 0 else kept
     if options.tfs_z < 1:
         slopes = [a - b for a, b in pairwise(softmax(logits, kept).values())]
         bends = [abs(a - b) for a, b in pairwise(slopes)]
@@ -52,41 +77,90 @@ def by_definition(logits, options):
     if options.top_p < 1:
         kept = kept[: 1 + first_where(accumulate(p.values()), lambda x: x >= options.top_p, len(p))]
     kept = [token for token in kept if p[token] >= options.min_p * p[kept[0]]]
+    if excludes and options.xtc_threshold <= 0.5:
+        likely = [t for t, x in softmax(logits, kept).items() if x >= options.xtc_threshold]
+        kept = [token for token in kept if token not in likely[:-1]]
     return softmax(logits, kept, options.temperature)
 
 
-@pytest.mark.parametrize("size", [1, 7, FOLD_WIDTH - 1, FOLD_WIDTH, 3 * FOLD_WIDTH + 500])
+@pytest.mark.parametrize("size", [1, 7, GROUP - 1, GROUP, GROUP * GROUP + 1, 2500])
 @pytest.mark.parametrize("ties", [False, True])
-def test_distribution_matches_the_definition(size, ties):
+def test_a_draw_is_the_winner_among_the_tokens_that_the_definition_keeps(size, ties):
     random = np.random.default_rng(size)
-    for _ in range(60):
-        logits = random.normal(0, random.choice([0.1, 1, 4]), size).astype(np.float32)
-        logits = logits.round() if ties else logits
-        logits[1:][random.random(size - 1) < random.choice([0, 0, 0.5, 0.999])] = -np.inf
+    for seed in range(36):
+        logits = random.normal(random.choice([-30, 0]), random.choice([0.1, 1, 4]), size)
+        logits = np.float32(logits.round() if ties else logits)
+        banned = 1 + (random.random(size - 1) < random.choice([0, 0, 0.5, 0.999])).nonzero()[0]
         options = Options(
-            temperature=random.choice([0.3, 1, 2.5]),
-            top_k=int(random.choice([0, 1, 2, 40, FOLD_WIDTH, FOLD_WIDTH + 1, size])),
+            seed=seed,
+            temperature=random.choice([0.3, 1, 2.5, 1000]),
+            top_k=int(random.choice([0, 0, 1, 2, GROUP, 40, 1000, size])),
             top_p=random.choice([0, 0.3137, 0.9513, 1]),
-            min_p=random.choice([0, 0.05, 0.5, 1]),
-            tfs_z=random.choice([0, 0.6137, 0.9713, 1, 1, 1]),
-            typical_p=random.choice([0, 0.2137, 0.9013, 1, 1, 1]),
+            min_p=random.choice([0, 0, 0.05, 0.5, 1]),
+            tfs_z=random.choice([0, 0.6137, 0.9713, *[1] * 12]),
+            typical_p=random.choice([0, 0.2137, 0.9013, *[1] * 12]),
+            top_n_sigma=random.choice([-1, -1, 0, 1.37]),
+            xtc_probability=random.choice([0, 0, 0.5]),
+            xtc_threshold=random.choice([0.0137, 0.137, 0.6]),
         )
-        tokens, weights = distribution(logits, options)
-        tokens, weights = tokens[weights > 0], weights[weights > 0]
-        expected = by_definition(logits, options)
-        assert sorted(tokens.tolist()) == sorted(expected), options
-        np.testing.assert_allclose(weights / weights.sum(), [expected[t] for t in tokens], 1e-9)
+        sampler, allowed = Sampler(options, banned.tolist()), logits.copy()
+        allowed[banned] = -np.inf
+        expected = [by_definition(allowed, options, excludes) for excludes in (False, True)]
+        if options.top_n_sigma <= 0:
+            assert survivors(allowed, options).tolist() == list(expected[0]), options
+        for position in range(6):
+            excludes = bool(position_noise(seed, position)[1] < options.xtc_probability)
+            assert sampler.sample(logits) == winner(expected[excludes], seed, position), options
 
 
-def test_draws_follow_the_distribution():
-    logits, draws = np.array([0, 2, -9, 1, 1.5], np.float32), 4000
-    options = Options(seed=1, temperature=1.3)
+@pytest.mark.parametrize(("spacing", "filters"), [(1, {}), (1, UNFILTERED), (64, UNFILTERED)])
+def test_draws_follow_the_distribution(spacing, filters):
+    """Ids that differ in one bit are where weak noise would show."""
+    logits, draws = np.full(8 * spacing, -99, np.float32), 10_000
+    logits[::spacing] = [0, 2, -1, 1, 1.5, 2, 0.5, 1]
+    options = Options(seed=1, temperature=1.3, **filters)
     sampler = Sampler(options)
     counts = Counter(sampler.sample(logits) for _ in range(draws))
-    expected = by_definition(logits, options)
+    expected = {token: p for token, p in by_definition(logits, options).items() if p > 1e-9}
     assert counts.keys() == expected.keys()
     for token, p in expected.items():
         assert abs(counts[token] - draws * p) < 4 * math.sqrt(draws * p * (1 - p))
+
+
+def test_a_near_draft_agrees_as_often_as_the_bound_says():
+    random, sampler = (
+        np.random.default_rng(0),
+        Sampler(Options(seed=0, temperature=1, **UNFILTERED)),
+    )
+    row, error = random.normal(0, 1, (2, 500)).astype(np.float32)
+    p, q = (np.exp(x) / np.exp(x).sum() for x in (row, row + 0.3 * error))
+    distance = abs(p - q).sum() / 2
+    agreed = [sampler.draft(row + 0.3 * error, []) == sampler.sample(row) for _ in range(1000)]
+    assert (1 - distance) / (1 + distance) < np.mean(agreed) < 1 - distance
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("place", [0, GROUP + 5, -1])
+def test_any_logit_that_is_not_finite_is_found(value, place):
+    rows = np.zeros((2, 2 * GROUP + 3), np.float32)
+    check_finite(rows, 0)
+    rows[1, place] = value
+    with pytest.raises(ModelError, match="not finite"):
+        check_finite(rows, 0)
+    with pytest.raises(ModelError, match="not finite"):
+        Sampler(Options(), banned=[0]).sample(rows[1])
+
+
+def test_a_long_tail_is_not_rounded_away():
+    logits = np.full(150_000, -18, np.float32)
+    logits[0] = 0
+    total, _ = Candidates(logits).weights()
+    assert total == pytest.approx(1 + 149_999 * math.exp(-18), abs=2e-7)
+
+
+def test_xtc_applies_to_greedy_decoding_too():
+    options = Options(temperature=0, xtc_probability=1, xtc_threshold=0.2)
+    assert Sampler(options).sample(np.log(np.float32([0.1, 0.35, 0.25, 0.3]))) == 2
 
 
 def test_a_seed_fixes_the_draws_and_no_seed_does_not():
@@ -137,6 +211,7 @@ def test_greedy_takes_the_first_of_the_best(temperature):
         {"logit_bias": {0: 1e308, 1: -1e308, 2: 1e308}},
         {"repeat_penalty": 1e-6, "frequency_penalty": -1e6},
         {"repeat_penalty": 1e6},
+        {"top_n_sigma": 1e6, "xtc_probability": 1, "xtc_threshold": 0},
     ],
 )
 def test_extreme_values_never_yield_a_banned_token(temperature, filters):
@@ -152,7 +227,7 @@ def test_log_probability_matches_the_definition():
     assert log_probabilities(logits, [17]) == pytest.approx([expected], abs=1e-5)
 
 
-@pytest.mark.parametrize("k", [1, 5, FOLD_WIDTH + 1, 9999])
+@pytest.mark.parametrize("k", [1, 5, 1025, 9999])
 def test_the_likeliest_are_the_head_of_the_ranking(k):
     logits = np.random.default_rng(k).normal(0, 9, 3000).astype(np.float32).round()
     assert top_k(logits, k).tolist() == ranking(logits)[:k]
@@ -222,9 +297,7 @@ def test_mirostat_matches_the_definition_and_holds_its_target(version, tau):
         else:
             kept = sorted(token for token in order if -math.log2(p[token]) <= mu) or order[:1]
         p = softmax(logits, kept, temperature)
-        token = kept[
-            np.argmax(np.log(list(p.values())) + Noise.at(4, position).gumbel(np.array(kept)))
-        ]
+        token = winner(p, 4, position)
         assert sampler.sample(row) == token
         surprises.append(-math.log2(p[token]))
         mu -= eta * (surprises[-1] - tau)

@@ -14,6 +14,7 @@ from llathe.backends.cpu.tiers import PASSED, run_self_test, trusted_tier
 from llathe.backends.gpu.adapters import list_adapters
 from llathe.cli import options
 from llathe.engine.loading import read_checkpoint
+from llathe.engine.sampling.model_defaults import model_defaults
 from llathe.engine.state.sizing import usable_memory
 from llathe.errors import LlatheError, RequestError
 from llathe.formats.checkpoint import Checkpoint
@@ -98,6 +99,7 @@ def _model(checkpoint: Checkpoint, architecture: models.Architecture, settings: 
     # A shared expert with a gate of its own is a mixture of one.
     mlp_widths = [*(n.width for n in activated), *(n.hidden for n in mixtures if n.count == 1)]
     active_count, active_bytes = active_weights(checkpoint, architecture)
+    sampling, sampling_notes = model_defaults(checkpoint.metadata)
     return {
         "path": str(checkpoint.path),
         "family": architecture.family,
@@ -122,7 +124,8 @@ def _model(checkpoint: Checkpoint, architecture: models.Architecture, settings: 
         "kv": settings.kv,
         "kv_bytes_per_token": settings.bytes_per_position(graph),
         "recurrent_bytes_per_sequence": graph.slot_bytes,
-        "notes": list(architecture.notes),
+        "sampling": sampling,
+        "notes": [*architecture.notes, *sampling_notes],
     }
 
 
@@ -141,6 +144,7 @@ def _as_text(facts: Facts) -> str:
         token = model["kv_bytes_per_token"]
         whole = format_bytes(token * model["context"])
         mlp = ", with an MLP of {mlp_width}" if model["mlp_width"] else ""
+        sampling = ", ".join(f"{name} {value}" for name, value in model["sampling"].items())
         rows += [
             ("model", model["path"]),
             ("family", f"{model['family']}, {format_count(model['parameters'])} parameters"),
@@ -152,6 +156,7 @@ def _as_text(facts: Facts) -> str:
             ("weights", f"{format_bytes(model['weight_bytes'])}: {', '.join(types)}"),
             ("KV cache", f"{model['kv']}, {format_bytes(token)} a token, {whole} a full context"),
             *(_recurrent_rows(model) if model["recurrent_layers"] else ()),
+            *([("sampling", sampling)] if sampling else ()),
             *(("note", note) for note in model["notes"]),
         ]
     if assembly := facts.get("assembly"):

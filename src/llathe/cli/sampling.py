@@ -1,11 +1,11 @@
 """The sampling flags, under llama.cpp's names."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from llathe.cli.text_file import read_text_file, strip_bom
 from llathe.engine.options import Options
@@ -14,6 +14,7 @@ from llathe.errors import RequestError
 
 @dataclass(frozen=True)
 class Sampling:
+    invocation: Context
     max_tokens: Annotated[
         int, Option("-n", "--n-predict", "--max-tokens", help="Most tokens; -1 is no limit.")
     ] = Options.max_tokens
@@ -39,6 +40,32 @@ class Sampling:
     frequency_penalty: Annotated[
         float, Option(help="Taken from a recent token's logit for each use.")
     ] = Options.frequency_penalty
+    dry_multiplier: Annotated[
+        float, Option(help="DRY's penalty on a token that extends a repetition; 0 is off.")
+    ] = Options.dry_multiplier
+    dry_base: Annotated[float, Option(help="Its growth with each repeated token.")] = (
+        Options.dry_base
+    )
+    dry_allowed_length: Annotated[
+        int, Option(help="The longest repetition that DRY lets pass.")
+    ] = Options.dry_allowed_length
+    dry_penalty_last_n: Annotated[
+        int, Option(help="How many tokens DRY looks back; -1 is all.")
+    ] = Options.dry_penalty_last_n
+    dry_sequence_breakers: Annotated[
+        list[str] | None,
+        Option("--dry-sequence-breaker", help="Ends a repetition; replaces the defaults. Or none."),
+    ] = None
+    top_n_sigma: Annotated[
+        float,
+        Option("--top-nsigma", "--top-n-sigma", help="Keep this many deviations; -1 is off."),
+    ] = Options.top_n_sigma
+    xtc_probability: Annotated[
+        float, Option(help="How often XTC excludes the top choices; 0 is off.")
+    ] = Options.xtc_probability
+    xtc_threshold: Annotated[
+        float, Option(help="The probability that makes a token a top choice.")
+    ] = Options.xtc_threshold
     mirostat: Annotated[int, Option(help="Mirostat 1 or 2; 0 is off.")] = Options.mirostat
     mirostat_tau: Annotated[
         float, Option("--mirostat-ent", help="Mirostat's target surprise, tau.")
@@ -65,15 +92,29 @@ class Sampling:
     speculate: Annotated[
         bool, Option(help="Speculative decoding, of any kind; the answer is the same.")
     ] = Options.speculate
+    token_healing: Annotated[
+        bool, Option("--token-healing", help="With --raw: let the prompt end inside a word.")
+    ] = False
+    reasoning_budget: Annotated[int, Option(help="Most tokens of reasoning; -1 is no limit.")] = (
+        Options.reasoning_budget
+    )
 
     def options(self) -> dict[str, Any]:
         """Keyword arguments for `Model.stream`, validated before a model is loaded."""
-        given = asdict(self)
+        given = given_flags(self.invocation, vars(self))
         given["logit_bias"] = _logit_bias(self.logit_bias or [])
+        if breakers := self.dry_sequence_breakers:
+            given["dry_sequence_breakers"] = [text for text in breakers if text != "none"]
         for name, flag in (("json_schema", "--json-schema"), ("grammar", "--grammar")):
-            given[name] = _text_or_file(flag, given[name], given.pop(f"{name}_file"))
+            given[name] = _text_or_file(flag, given.get(name), given.pop(f"{name}_file", None))
         Options.parse(given)
         return given
+
+
+def given_flags(invocation: Context, values: dict[str, Any]) -> dict[str, Any]:
+    """Those of `values` that the user gave. The model's own defaults take the place of the rest."""
+    sources = {name: invocation.get_parameter_source(name) for name in values}
+    return {name: values[name] for name, x in sources.items() if x and x.name != "DEFAULT"}
 
 
 def _text_or_file(flag: str, text: str | None, file: Path | None) -> str | None:

@@ -1,7 +1,8 @@
-"""Translates a Hugging Face config.json into GGUF's hyperparameters."""
+"""Translates a Hugging Face config.json and generation_config.json into GGUF's keys."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,15 @@ MOST_LAYERS, MOST_HEAD_SIZE = 4096, 4096
 DEFAULTS = {"rms_norm_eps": 1e-6, "layer_norm_eps": 1e-5, "rope_theta": 10000}
 FIXED_FLAGS = {"use_bidirectional_attention": False}
 """Embedding models of any family may set this, and attention here is causal."""
+SAMPLING_PREFIX = "general.sampling."
+SAMPLING_NAMES = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+"""The sampling settings of generation_config.json, each with its name after SAMPLING_PREFIX."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,18 @@ def translate_config(path: Path, model_types: ModelTypes) -> Translation:
     return Translation(
         architecture, model_type, keys, vectors, tied, quantization, head, tuple(notes)
     )
+
+
+def sampling_keys(path: Path) -> dict[str, Any]:
+    """The GGUF keys for the numbers in a generation_config.json, which a model need not have."""
+    settings = Fields.read(path).values if path.exists() else {}
+    keys: dict[str, Any] = {}
+    for name, key in SAMPLING_NAMES.items():
+        value: Any = settings.get(name)
+        if type(value) in (int, float) and abs(value) < 2**31:
+            whole = name == "top_k" and value % 1 == 0
+            keys[SAMPLING_PREFIX + key] = np.int32(value) if whole else float(value)
+    return keys
 
 
 def sliding_window_keys(config: Fields) -> Keys:

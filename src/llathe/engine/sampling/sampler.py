@@ -4,20 +4,23 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import reduce
 
 import numpy as np
 
 from llathe.engine.options import SEEDS, Options
-from llathe.engine.sampling.filters import (
-    LARGEST_LOGIT,
-    Doubles,
-    check_finite,
-    distribution,
-    mirostat,
-)
-from llathe.engine.sampling.noise import Noise
+from llathe.engine.sampling import filters
+from llathe.engine.sampling.candidates import Candidates, Indices
+from llathe.engine.sampling.dry import Dry
+from llathe.engine.sampling.filters import Doubles
+from llathe.engine.sampling.healing import healing_tokens
+from llathe.engine.sampling.infill import infill_survivors
+from llathe.engine.sampling.kernels import LARGEST_LOGIT
+from llathe.engine.sampling.noise import position_noise
+from llathe.engine.sampling.reasoning_budget import ReasoningBudget
 from llathe.errors import ModelError, RequestError
 from llathe.formats.tensor import Floats
+from llathe.text import Tokenizer
 from llathe.text.constraint import Constraint
 
 
@@ -26,29 +29,45 @@ class Sampler:
 
     A draw depends on the row, the options, the history, the seed and the number of tokens drawn
     before it, and on nothing else. Rows are taken one at a time: the cost of one is reading it.
+    DRY, the infill sampler, healing and the reasoning budget read tokens' text, from `tokenizer`.
     """
 
     def __init__(
-        self, options: Options, banned: Collection[int] = (), constraint: Constraint | None = None
+        self,
+        options: Options,
+        banned: Collection[int] = (),
+        constraint: Constraint | None = None,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
-        self._options, self._constraint = options, constraint
+        self._options, self._constraint, self._tokenizer = options, constraint, tokenizer
         biases = {**options.logit_bias, **dict.fromkeys(banned, -math.inf)}
-        self._forbidden = [token for token, bias in biases.items() if bias == -math.inf]
+        self._forbidden = frozenset(token for token, bias in biases.items() if bias == -math.inf)
         self._biases = {token: bias for token, bias in biases.items() if bias > -math.inf}
         penalties = options.repeat_penalty, options.presence_penalty, options.frequency_penalty
         self._penalizes = options.repeat_last_n != 0 and penalties != (1, 0, 0)
-        self._adjusts = bool(biases or self._penalizes or constraint)
+        self._dry = Dry(options, tokenizer) if tokenizer and Dry.is_on(options) else None
+        self._sigma = options.top_n_sigma > 0 and not options.mirostat
+        self._adjusts = bool(
+            self._biases or self._penalizes or self._dry or self._sigma or constraint
+        )
         self._mu = 2 * options.mirostat_tau
         self._seed = secrets.randbits(64) if options.seed == -1 else options.seed % SEEDS
-        self._drawn = 0
+        self._answer: list[int] = []
+        self._budget = None
+        if tokenizer and options.reasoning_marks and options.reasoning_budget >= 0:
+            self._budget = ReasoningBudget.start(
+                options.reasoning_marks, tokenizer, options.reasoning_budget
+            )
 
     def sample(self, logits: Floats, history: Sequence[int] = ()) -> int:
         """The token to follow `history`, from logits [vocabulary], which are not changed.
 
         It raises ModelError unless they are finite, so the caller need not check them.
         """
-        token, self._mu = self._draw(logits, history, self._constraint, self._drawn)
-        self._drawn += 1
+        token, self._mu = self._draw(logits, history, self._constraint, ())
+        self._answer.append(token)
+        if self._budget:
+            self._budget = self._budget.after(token)
         if self._constraint:
             self._constraint.accept(token)
         return token
@@ -68,8 +87,8 @@ class Sampler:
                 constraint = constraint.copy()
                 for token in draft:
                     constraint.accept(token)
-            history = [*history, *draft] if self._penalizes else history
-            return self._draw(logits, history, constraint, self._drawn + len(draft))[0]
+            history = [*history, *draft] if self._penalizes or self._dry else history
+            return self._draw(logits, history, constraint, draft)[0]
         except (ModelError, RequestError):
             return None
 
@@ -79,15 +98,15 @@ class Sampler:
         """A copy of the logits with bias and penalties applied, and -inf for forbidden tokens."""
         logits = logits.copy()
         if self._biases:
-            tokens = list(self._biases)
-            logits[tokens] = _finite(logits[tokens] + np.array(list(self._biases.values())))
+            _add(logits, self._biases)
         if self._penalizes:
             self._penalize(logits, history)
-        logits[self._forbidden] = -np.inf
+        if self._dry:
+            penalties = self._dry.penalties(history).items()
+            _add(logits, {token: -x for token, x in penalties if token < len(logits)})
+        logits[list(self._forbidden)] = -np.inf
         if constraint:
             constraint.mask(logits)
-        if logits.max() == -np.inf:
-            raise RequestError("logit_bias, ignore_eos and the constraint leave no token to draw")
         return logits
 
     def _penalize(self, logits: Floats, history: Sequence[int]) -> None:
@@ -101,24 +120,90 @@ class Sampler:
         logits[tokens] = _finite(values)
 
     def _draw(
-        self, logits: Floats, history: Sequence[int], constraint: Constraint | None, position: int
+        self,
+        logits: Floats,
+        history: Sequence[int],
+        constraint: Constraint | None,
+        draft: Sequence[int],
     ) -> tuple[int, float]:
-        """A token, and Mirostat's threshold after it."""
+        """The token to follow the answer so far and `draft`, and Mirostat's threshold after it."""
         options, mu = self._options, self._mu
-        check_finite(logits, len(history))
-        if self._adjusts:
+        greedy = options.temperature <= 0
+        key, chance = position_noise(self._seed, len(self._answer) + len(draft))
+        excludes = chance < options.xtc_probability and options.xtc_threshold <= 0.5
+        reorders = not greedy and (options.tfs_z < 1 or options.typical_p < 1)
+        ranks = not options.mirostat and (excludes or reorders or options.infill_sampler)
+        k = 0 if ranks else 1 if greedy else 0 if options.mirostat else options.top_k
+
+        wanted = self._wanted(draft) if self._budget or options.healed else None
+        adjusts = self._adjusts or wanted
+        candidates = Candidates(logits, 0 if adjusts else k)
+        if not candidates.finite:
+            raise filters.not_finite(len(history))
+        if adjusts or (self._forbidden and not candidates.lacks(self._forbidden)):
             logits = self.adjusted(logits, history, constraint)
-        if options.temperature <= 0:
-            return int(logits.argmax()), mu
-        if options.mirostat:
-            tokens, weights = mirostat(logits, options, mu)
-        else:
-            tokens, weights = distribution(logits, options)
-        index = (weights * np.exp(Noise.at(self._seed, position).gumbel(tokens))).argmax()
-        if options.mirostat:
-            bits = math.log2(weights.sum()) - math.log2(weights[index])
-            mu -= options.mirostat_eta * (bits - options.mirostat_tau)
-        return int(tokens[index]), mu
+            # Healing must hold. Reasoning is not closed where a grammar or a bias forbids that.
+            if wanted and (options.healed or logits[wanted].max() > -np.inf):
+                logits = _only(logits, wanted)
+            if self._sigma and logits.max() > -np.inf:
+                filters.mask_top_n_sigma(logits, options.top_n_sigma)
+            if (candidates := Candidates(logits, k)).top < 0:
+                raise RequestError(
+                    "logit_bias, ignore_eos, healing and the constraint leave no token to draw"
+                )
+
+        if options.mirostat and not greedy:
+            token, surprise = filters.mirostat(logits, options, mu, key)
+            return token, mu - options.mirostat_eta * (surprise - options.mirostat_tau)
+        if ranks:
+            return self._draw_ranked(logits, key, excludes), mu
+        if greedy:
+            return candidates.top, mu
+        return candidates.draw(key, options.temperature, options.top_p, options.min_p), mu
+
+    def _wanted(self, draft: Sequence[int]) -> list[int]:
+        """The only tokens that healing or the reasoning budget allow next. Empty if any will do."""
+        if self._budget:
+            forced = reduce(ReasoningBudget.after, draft, self._budget).forced
+            return [] if forced is None else [forced]
+        tail, tokenizer = self._options.healed, self._tokenizer
+        return (
+            healing_tokens(tokenizer, tail, [*self._answer[: len(tail)], *draft])
+            if tokenizer
+            else []
+        )
+
+    def _draw_ranked(self, logits: Floats, key: int, excludes: bool) -> int:
+        """Draw after the filters that need a ranked list of tokens. `excludes` applies XTC."""
+        options, tokenizer = self._options, self._tokenizer
+        tokens = filters.survivors(logits, options)
+        if excludes:
+            tokens = filters.exclude_top_choices(logits, tokens, options.xtc_threshold)
+        if options.infill_sampler and tokenizer:
+            ends = tokenizer.end_tokens | options.end_tokens
+            shares = filters.probabilities(logits, tokens).tolist()
+            kept = infill_survivors(
+                dict(zip(tokens.tolist(), shares, strict=True)), tokenizer, ends
+            )
+            allowed_ends = [t for t in sorted(ends) if t < len(logits) and logits[t] > -np.inf]
+            if kept or allowed_ends:
+                tokens = np.array(kept or [max(allowed_ends, key=logits.item)])
+        if options.temperature <= 0 or len(tokens) == 1:
+            return int(tokens[0])
+        return Candidates(_only(logits, tokens), len(tokens)).draw(key, options.temperature)
+
+
+def _only(logits: Floats, tokens: Sequence[int] | Indices) -> Floats:
+    """A copy of the logits with -inf for all but `tokens`."""
+    kept, row = np.asarray(tokens), np.full_like(logits, -np.inf)
+    kept = kept[kept < len(logits)]  # A tokenizer may have more tokens than the model.
+    row[kept] = logits[kept]
+    return row
+
+
+def _add(logits: Floats, changes: dict[int, float]) -> None:
+    tokens = list(changes)
+    logits[tokens] = _finite(logits[tokens] + np.array(list(changes.values())))
 
 
 def _finite(values: Doubles) -> Doubles:
