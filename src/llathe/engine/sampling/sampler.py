@@ -163,15 +163,12 @@ class Sampler:
 
     def _wanted(self, draft: Sequence[int]) -> list[int]:
         """The only tokens that healing or the reasoning budget allow next. Empty if any will do."""
-        if self._budget:
-            forced = reduce(ReasoningBudget.after, draft, self._budget).forced
-            return [] if forced is None else [forced]
         tail, tokenizer = self._options.healed, self._tokenizer
-        return (
-            healing_tokens(tokenizer, tail, [*self._answer[: len(tail)], *draft])
-            if tokenizer
-            else []
-        )
+        answer = [*self._answer[: len(tail)], *draft]
+        if tokenizer and (tokens := healing_tokens(tokenizer, tail, answer)):
+            return tokens
+        forced = self._budget and reduce(ReasoningBudget.after, draft, self._budget).forced
+        return [] if forced is None else [forced]
 
     def _draw_ranked(self, logits: Floats, key: int, excludes: bool) -> int:
         """Draw after the filters that need a ranked list of tokens. `excludes` applies XTC."""
