@@ -61,7 +61,7 @@ class ReasoningBudget:
             return self
         marks, text = self.marks, self.recent + self.tokenizer.piece(token)
         if self.state == "reasoning":
-            if any(self._text(end) in text for end in (marks.closing, *marks.exits)):
+            if any(self._text(end).strip() in text for end in (marks.closing, *marks.exits)):
                 return replace(self, state="before" if marks.interleaved else "over", recent=b"")
         elif (opening := self._text(marks.opening).strip()) in text:
             return replace(self, state="reasoning", used=0, recent=b"")
