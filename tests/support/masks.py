@@ -24,3 +24,24 @@ def matches(constraint, text, special=False):
             return False
         constraint.accept(token)
     return BYTES.end_tokens <= set(allowed(constraint))
+
+
+def walk(constraint, random, longest=3000):
+    """The text of a random walk through the masks, or None if it is not over in `longest` tokens.
+
+    It favours the characters that give JSON its structure, and the end.
+    """
+    constraint, tokens = constraint.copy(), []
+    for _ in range(longest):
+        logits = _FAVOURS + random.gumbel(size=BYTES.size).astype(np.float32)
+        constraint.mask(logits)
+        if (token := int(logits.argmax())) in BYTES.end_tokens:
+            return BYTES.decode(tokens)
+        constraint.accept(token)
+        tokens.append(token)
+    return None
+
+
+_FAVOURS = np.zeros(BYTES.size, np.float32)
+_FAVOURS[[*b'"]},', *BYTES.end_tokens]] = 4
+_FAVOURS[[*b"[{.-@:tfn0"]] = 2

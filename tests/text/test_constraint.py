@@ -4,13 +4,14 @@ from itertools import product
 
 import numpy as np
 import pytest
-from support.texts import byte_level, sentencepiece
+from support.masks import BYTES, allowed, matches
+from support.texts import sentencepiece
 
 from llathe.errors import RequestError
 from llathe.text import TextStream
 from llathe.text.constraint import Constraints
 
-BYTES, PIECES = byte_level({"<think>": 3}), sentencepiece()
+PIECES = sentencepiece()
 CONSTRAINTS = {tokenizer: Constraints(tokenizer) for tokenizer in (BYTES, PIECES)}
 PERSON = {
     "type": "object",
@@ -22,23 +23,6 @@ PERSON = {
     "required": ["a bc", "age", "e\u0301▁"],
     "additionalProperties": False,
 }
-
-
-def allowed(constraint, tokenizer=BYTES):
-    """The logits have rows of padding, and those that survive are unchanged."""
-    before = np.arange(1, tokenizer.size + 41, dtype=np.float32)
-    constraint.mask(logits := before.copy())
-    assert ((logits == before) | (logits == -np.inf)).all()
-    return np.flatnonzero(logits > 0).tolist()
-
-
-def matches(constraint, text):
-    constraint = constraint.copy()
-    for token in BYTES.encode(text):
-        if token not in allowed(constraint):
-            return False
-        constraint.accept(token)
-    return BYTES.end_tokens <= set(allowed(constraint))
 
 
 @pytest.mark.parametrize("tokenizer", [BYTES, PIECES])
@@ -72,6 +56,8 @@ def test_json_may_be_indented_but_white_space_is_bounded():
         ('root ::= word "a"\nword ::= [ab]+', "[ab]+a", "ab"),
         ('root ::= ("a" | "ab") "bc"', "(a|ab)bc", "abc"),
         ('root ::= "(" root ")" | "x"', r"x|\(x\)|\(\(x\)\)", "()x"),
+        ('root ::= "(" root ")" | word "a"\nword ::= [a]+', r"aa+|\(aa+\)", "()a"),
+        ('root ::= "(" root ")" | "é"+ tail\ntail ::= "è" | "(" root', r"é+è|\(é+è\)|é+\(é+è", "()éè"),
         ('root ::= . "a"{1,2} # "a comment\n', "(?s).a{1,2}", "a\né"),
         (r'root ::= "\u00e9" [\u0041-\u0042] "\U0001F600"?', "é[AB]😀?", "éA😀"),
         (r"root ::= [^\]\-a/] [a&&b~~-]", r"[^\]\-a/][ab&~-]", "]-a/&~."),
@@ -105,13 +91,20 @@ def test_a_forbidden_token_fails_that_copy_alone():
         ({"json_schema": {"const": {1}}}, "not JSON serializable"),
         ({"json_schema": '{"items":' * 500 + "{}" + "}" * 500}, "recursion"),
         ({"json_schema": {"type": "strung"}}, "strung"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"items": {"minLength": -1}}}, "at '#/items': minLength cannot be -1"),
+        ({"json_schema": {"anyOf": [3]}}, "at '#/anyOf/0': a schema is an object"),
+        ({"json_schema": {"maximum": float("nan")}}, "nan is not a JSON number"),
+        ({"json_schema": '{"const": "\\ud800"}'}, "lone surrogate"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"grammar": 1}, "must be a string"),
         ({"grammar": ""}, "no rule named root"),
         ({"grammar": "root ::= missing"}, "no rule named missing"),
         ({"grammar": 'root ::= "a"\nb = "c"'}, "Expected ::= at line 2"),
+        ({"grammar": 'root ::= ("a"'}, "never closed"),
+        ({"grammar": 'root ::= "a"{2,1}'}, "a count ends before it starts"),
+        ({"grammar": r'root ::= "\q"'}, r"no escape \\q at line 1"),
+        ({"grammar": "root ::= <think>"}, "cannot name a token"),
         ({"grammar": "root ::= root"}, "no token is allowed"),
         ({"grammar": "root ::= " + "(" * 5000}, "recursion"),
     ],

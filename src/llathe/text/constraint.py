@@ -1,25 +1,32 @@
 """Constrained decoding with llguidance: masks the tokens that would break a schema or grammar."""
 
-import json
 import threading
 from collections.abc import Mapping
+from concurrent.futures import wait
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
-from llathe.text.checks import check_text
-from llathe.text.gbnf import to_lark
-from llathe.text.grammars.lark import Lark
+from llathe.text.grammars.limits import Budget, Limits
+from llathe.text.grammars.native import in_background, native_call
 from llathe.text.grammars.schema import Schema
+from llathe.text.grammars.source import Source, cause
 from llathe.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# Room for indentation, but not for a model that would write white space for ever.
-_JSON_WHITE_SPACE = r" |\n[ \t]{0,20}"
+# llguidance's own limits on work, raised to fit what `Limits` lets in.
+_PARSER_LIMITS = {
+    "max_items_in_row": 100_000,
+    "step_max_items": 5_000_000,
+    "initial_lexer_fuel": 10_000_000,
+    "step_lexer_fuel": 4_000_000,
+}
+_POLL_SECONDS = 0.05
 
 # Row b is what the eight bits of byte b add to their logits.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
@@ -33,15 +40,20 @@ class Constraint:
         self._matcher, self._size = matcher, size
 
     def mask(self, logits: Floats) -> None:
-        """Set the logits [vocabulary] of the tokens that may not come next to -inf."""
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        """Set the logits [vocabulary] of the tokens that may not come next to -inf.
+
+        Other threads run meanwhile.
+        """
+        with native_call():
+            allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         size = min(self._size, len(logits))
         logits[:size] += _PENALTIES.take(allowed, axis=0).ravel()[:size]
         logits[size:] = -np.inf
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        with native_call():
+            self._matcher.consume_token(token)
         self._check()
 
     def copy(self) -> "Constraint":
@@ -49,14 +61,15 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RequestError(f"the output cannot follow its constraint: {_cause(self._matcher)}")
+            reason = cause(self._matcher.get_error())
+            raise RequestError(f"the output cannot follow its constraint: {reason}")
 
 
 class Constraints:
     """Compiles constraints for one model. Its vocabulary is indexed when the first one is."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, limits: Limits | None = None) -> None:
+        self._tokenizer, self._limits = tokenizer, limits or Limits()
         self._lock = threading.Lock()
         self._index: LLTokenizer | None = None
 
@@ -65,41 +78,39 @@ class Constraints:
         json_schema: Schema | Mapping[str, Any] | str | None = None,
         grammar: str | None = None,
     ) -> Constraint:
-        """From a schema, as a mapping or as JSON text, or else from a GBNF grammar."""
-        from llguidance import LLMatcher, LLParserLimits
-
+        """From a schema, as a mapping, JSON text or `Schema`, or else from GBNF or a `Lark`."""
         if (json_schema is None) == (grammar is None):
             raise RequestError("give either json_schema or grammar")
-        if grammar is None:
-            name, source = "JSON schema", f"start: {_schema_rule(json_schema)}"
-        elif isinstance(grammar, Lark):
-            rules = [f"{rule}: {_schema_rule(schema)}" for rule, schema in grammar.schemas.items()]
-            name, source = "grammar", "\n".join([grammar, *rules])
-        else:
-            name, source = "grammar", to_lark(check_text(grammar, "grammar"))
+        index = self._index or in_background(self._indexed).result()
+        budget = Budget(self._limits)
+        matcher = in_background(partial(_compile, index, json_schema, grammar, budget))
+        try:
+            while not wait([matcher], _POLL_SECONDS).done:
+                budget.check_time()
+        finally:
+            budget.abandon()
+        return Constraint(matcher.result(), self._tokenizer.size)
+
+    def _indexed(self) -> "LLTokenizer":
         with self._lock:
             self._index = self._index or _index_tokens(self._tokenizer)
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._index, source, log_level=0, limits=limits)
+            return self._index
+
+
+def _compile(index: "LLTokenizer", schema: Any, grammar: str | None, budget: Budget) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    source = Source(schema, grammar, budget)
+    limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=True, **_PARSER_LIMITS)
+    budget.check_time()
+    with native_call():
+        matcher = LLMatcher(index, source.text, log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()  # A grammar that nothing matches fails here.
-        if matcher.is_error():
-            raise RequestError(f"the {name} cannot be used: {_cause(matcher)}")
-        return Constraint(matcher, self._tokenizer.size)
-
-
-def _schema_rule(given: object) -> str:
-    terms = given if isinstance(given, Schema) else Schema(given)
-    try:
-        schema = json.loads(terms.value) if isinstance(terms.value, str) else terms.value
-        if not isinstance(schema, Mapping):
-            raise TypeError(f"it is {schema!r:.40}")
-        root = terms.root or {}
-        shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        options = {"whitespace_pattern": _JSON_WHITE_SPACE}
-        return "%json " + json.dumps({**shared, **schema, "x-guidance": options}, allow_nan=False)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise RequestError(f"json_schema must be a JSON object: {error}") from None
+    if matcher.is_error():
+        raise source.error(matcher.get_error())
+    source.log_unenforced(matcher.get_grammar_warnings())
+    return matcher
 
 
 class _Tokens:
@@ -125,13 +136,10 @@ class _Tokens:
 
 
 def _index_tokens(tokenizer: Tokenizer) -> "LLTokenizer":
-    from llguidance import LLTokenizer, TokenizerWrapper
-
     if not tokenizer.end_tokens:
         raise RequestError("the model has no end token, so its output cannot be constrained")
-    return LLTokenizer(TokenizerWrapper(_Tokens(tokenizer)), eos_token=sorted(tokenizer.end_tokens))
+    tokens = _Tokens(tokenizer)
+    with native_call():
+        from llguidance import LLTokenizer, TokenizerWrapper
 
-
-def _cause(matcher: "LLMatcher") -> str:
-    error = " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())
-    return error.replace("NoExtensionBias", "no token is allowed")[:300]
+        return LLTokenizer(TokenizerWrapper(tokens), eos_token=sorted(tokenizer.end_tokens))

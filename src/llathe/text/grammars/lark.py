@@ -18,6 +18,9 @@ from llathe.text.checks import check_text
 from llathe.text.grammars.schema import Schema
 from llathe.text.tokenizer import Tokenizer
 
+NO_FORCING = '%llguidance {"no_forcing": true}'
+"""Without this line, where only one text can come next, only its usual tokens can."""
+
 _numbers = count()
 
 
@@ -47,9 +50,7 @@ def grammar(start: Piece | str) -> Lark:
     start = _piece(start)
     lines = [rule for rule in start.rules.values() if isinstance(rule, str)]
     # Forced text would be tokenized as plain text, and rule out a marker's own token.
-    lark = Lark(
-        "\n".join(['%llguidance {"no_forcing": true}', f"start: {start.expression}", *lines])
-    )
+    lark = Lark("\n".join([NO_FORCING, f"start: {start.expression}", *lines]))
     lark.schemas = {name: rule for name, rule in start.rules.items() if isinstance(rule, Schema)}
     return lark
 
@@ -107,7 +108,13 @@ def sequence(*pieces: Piece | str) -> Piece:
 
 
 def choice(first: Piece | str, *others: Piece | str) -> Piece:
-    return _join(" | ", [first, *others])
+    pieces = [first, *others]
+    if others and all(isinstance(piece, str) for piece in pieces):
+        # One lexeme, however many texts there are.
+        name = f"CHOICE{next(_numbers)}"
+        body = " | ".join(_piece(piece).expression for piece in pieces)
+        return Piece(name, {name: f"{name}: {body}"})
+    return _join(" | ", pieces)
 
 
 def optional(piece: Piece | str) -> Piece:
