@@ -102,7 +102,14 @@ ENFORCED = {
                      [[None], ["a", None, 1]]),
     "a pointer to a sibling": (record(**{"a/b": INTEGER, "c": {"$ref": "#/properties/a~1b"}}),
                                [{"c": 1}], [{"c": "x"}]),
-    "an anchor": ({"items": {"$ref": "#n"}, "$defs": {"x": NULL | {"$anchor": "n"}}}, [[None]], [[1]]),
+    "an anchor": ({"items": {"$ref": "#n"}, "$defs": {"x": NULL | {"$anchor": "n"}}},
+                  [[None]], [[1]]),
+    "a schema within a schema": (
+        record(a={"$id": "urn:a", "items": {"$ref": "#/$defs/x"}, "$defs": {"x": NULL}})
+        | {"$defs": {"x": INTEGER}},
+        [{"a": [None]}],
+        [{"a": [1]}],
+    ),
     "inheritance in a cycle": (
         {"$ref": "#/$defs/a", "$defs": {
             "a": record(next={"$ref": "#/$defs/b"}),
@@ -157,6 +164,7 @@ UNENFORCED = {
     "format 'colour'": (string(format="colour", maxLength=3), "red", "green"),
     "pattern at '#/properties/x'": (string(pattern=r"^a(?!b)[a-c]$"), "ac", "ad"),
     "pattern": (string(pattern=r"^(a)\1$", maxLength=2), "aa", "aaa"),
+    "pattern at": (string(pattern="^a{1000000000}$"), "a", 1),
     "oneOf": ({"oneOf": [INTEGER, {"type": "number"}]}, 1.5, "a"),
     "not": (string(**{"not": {"pattern": "a"}}), "b", 1),
     "if": (INTEGER | {"if": {"minimum": 1}, "then": {"maximum": 2}}, 2, "a"),
@@ -226,7 +234,7 @@ def test_a_number_keeps_within_random_bounds(count):
         try:
             constraint = CONSTRAINTS.compile(Schema(schema, strict=True))
         except RequestError:
-            assert ends[high] - ends[low] <= 1 or not -1e18 < ends[high] or not ends[low] < 1e18
+            assert ends[high] - ends[low] <= 1 or not ends[high] > -1e18 or not ends[low] < 1e18
             continue
         for _ in range(5):
             value = Decimal(json.loads(walk(constraint, random), parse_float=Decimal))

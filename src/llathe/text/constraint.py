@@ -83,8 +83,8 @@ class Constraints:
             raise RequestError("give either json_schema or grammar")
         index = self._index or in_background(self._indexed).result()
         budget = Budget(self._limits)
-        matcher = in_background(partial(_compile, index, json_schema, grammar, budget))
         try:
+            matcher = in_background(partial(_compile, index, json_schema, grammar, budget))
             while not wait([matcher], _POLL_SECONDS).done:
                 budget.check_time()
         finally:

@@ -78,7 +78,7 @@ def read_keywords(schema: object) -> dict[str, Any]:
     for key in found.keys() & _FORMS.keys():
         value, form = found[key], _FORMS[key]
         if (
-            not isinstance(value, form)
+            not issubclass(type(value), form)
             or (isinstance(value, bool) and bool not in form)
             or (key in _COUNTS and (value < 0 or value % 1))
             or (key == "required" and not all(isinstance(name, str) for name in value))
@@ -102,24 +102,25 @@ class Document:
     def __init__(self, root: Mapping[str, Any]) -> None:
         self._root = root
 
-    def resolve(self, reference: str) -> Any:
-        """The subschema, or None if it is in another document. Nothing is ever fetched."""
-        if reference in self._named:
-            return self._named[reference]
+    def resolve(self, reference: str, base: Any) -> tuple[Any, Any]:
+        """The subschema and its base, or None if it is in another document. Nothing is fetched.
+
+        A base is the nearest schema with an `$id`, from which a pointer starts. None is the root.
+        """
         address, fragment = urldefrag(reference)
-        target: Any = self._named.get(address) if address else self._root
+        target = base = self._named.get(address) if address else base or self._root
         # A schema that was cut from an OpenAPI description may still point into it.
         if target is None or (fragment.startswith("/components/") and "components" not in target):
-            return None
+            return None, None
         try:
             if fragment[:1] not in ("", "/"):
-                return self._named[f"#{fragment}"]
+                return self._named[f"#{fragment}"], base
             for step in unquote(fragment).split("/")[1:]:
                 step = step.replace("~1", "/").replace("~0", "~")
                 target = target[int(step) if isinstance(target, _LIST) else step]
         except (LookupError, TypeError, ValueError):
             raise ValueError(f"there is nothing at {reference!r:.80}") from None
-        return target
+        return target, base
 
     @cached_property
     def _named(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from llathe.text.grammars.limits import Budget
 _TOKEN = re.compile(
     r"""(?P<space>[ \t]++|\#[^\r\n]*+)
     |(?P<bar>\|)
-    |(?P<newline>[\r\n])
+    |(?P<newline>[\r\n]++)
     |(?P<name>[\w-]++)(?P<head>[ \t]*+::=)?
     |"(?P<literal>(?:[^"\\]++|\\.)*+)"
     |\[(?P<characters>(?:[^\]\\]++|\\.)*+)\]

@@ -46,6 +46,7 @@ def to_lark(grammar: str, budget: Budget) -> str:
     for number in order:
         if all(_is_regular(item, shapes) for items in rules[number] for item in items):
             shapes[number] = _rule_shape(rules[number], shapes)
+    _spend_on_copies([(number, rules[number]) for number in shapes], budget)
     if 0 not in shapes:
         recursive = [number for number in order if number not in shapes]
         whole = list(rules)
@@ -93,6 +94,7 @@ def _post_order(rules: list[Rule], budget: Budget) -> list[int]:
         if (unseen := next((each for each in named if each not in heights), None)) is not None:
             heights[unseen] = 0
             path.append((unseen, _symbols(rules[unseen], int)))
+            budget.limits.check("grammar_depth", len(path))
         else:
             heights[number] = 1 + max(
                 map(heights.__getitem__, _symbols(rules[number], int)), default=0
@@ -100,6 +102,17 @@ def _post_order(rules: list[Rule], budget: Budget) -> list[int]:
             budget.limits.check("grammar_depth", heights[number])
             order.append(path.pop()[0])
     return order
+
+
+def _spend_on_copies(rules: list[tuple[int, Rule]], budget: Budget) -> None:
+    """In a lexeme, a rule that is one sequence is copied into each sequence that names it."""
+    sizes: dict[object, int] = {}
+    for number, rule in rules:
+        once = [item.symbol for items in rule for item in items if item == Item(item.symbol)]
+        copied = sum(sizes.get(symbol, 0) for symbol in once)
+        budget.spend(characters=copied)
+        own = sum(len(symbol) if isinstance(symbol, str) else 1 for symbol in once)
+        sizes[number] = copied + own if len(rule) == 1 else 0
 
 
 def _is_regular(item: Item, shapes: dict[int, _Shape]) -> bool:

@@ -20,6 +20,7 @@ class Limits:
     """Values in a schema's JSON; literals, classes, names and operators in a grammar."""
     schema_depth: int = _limit(128, "levels of recursion into subschemas and $refs")
     properties: int = _limit(2_000, "properties in one object")
+    constant: int = _limit(100_000, "characters in one constant or property name")
     grammar_depth: int = _limit(1_000, "levels of recursion into rules and groups")
     seconds: float = _limit(10, "seconds to compile")
 

@@ -61,9 +61,9 @@ def number_keywords(
     if step := schema.get("multipleOf"):
         digits = int("".join(map(str, Decimal(repr(step)).as_tuple().digits)))
         remainders = abs(step) if step == int(step) else digits
-        keyword = {"multipleOf": step}
-        if remainders <= _MOST_REMAINDERS and forced_text(keyword) is not None:
-            result |= keyword
+        multiple = {"multipleOf": step}
+        if remainders <= _MOST_REMAINDERS and forced_text(multiple) is not None:
+            result |= multiple
         else:
             unenforced("multipleOf")
     return result

@@ -8,7 +8,10 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from llathe.text.grammars.regexes import Group, Node, Repeat, complement, spell
+from llathe.text.grammars.regexes import Group, Node, Repeat, complement, longest_run, spell
+
+LONGEST_RUN = 20_000
+"""llguidance works out all the text that a pattern forces, in one call that nothing can stop."""
 
 _ESCAPE = r"\\(?:[pPux]\{[^}]*\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[A-Za-z]|.)"
 _TOKEN = re.compile(
@@ -32,9 +35,12 @@ _SPELLINGS = {
 
 def translate(pattern: str) -> tuple[list[str], bool]:
     """Patterns that a string must all match, and whether they say all that `pattern` does."""
+    if len(pattern) > LONGEST_RUN:
+        return [], False
     try:
-        tokens = iter(_TOKEN.findall(pattern))
-        whole = _group("", tokens)
+        whole = _group("", iter(_TOKEN.findall(pattern)))
+        if longest_run(whole) > LONGEST_RUN:
+            return [], False
         items, extra = list(whole.branches[0]), []
         if len(whole.branches) == 1:
             extra = list(_take_assertions(items))

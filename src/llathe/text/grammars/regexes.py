@@ -40,6 +40,15 @@ def spell(node: Node) -> str:
     return node
 
 
+def longest_run(node: Node) -> int:
+    """A bound on the characters that a match can be made to write with no choice to stop."""
+    if isinstance(node, Repeat):
+        return max(node.least, 1) * longest_run(node.item)
+    if isinstance(node, Group):
+        return max(sum(map(longest_run, branch)) for branch in node.branches)
+    return 1
+
+
 def complement(node: Node) -> str:
     """A pattern for the strings that do not start with a match of `node`.
 

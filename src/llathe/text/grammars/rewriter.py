@@ -50,9 +50,11 @@ class _Place:
     merged: bool = False
     """Whether the subschema here is combined with others. Then llguidance must see through its
     `$ref`, which it cannot do in a recursive schema, so the target is written out in place."""
+    base: Any = None
 
     def inner(self, *steps: object, merged: bool = False) -> "_Place":
-        return _Place("/".join([self.pointer[-200:], *map(str, steps)]), self.depth + 1, merged)
+        pointer = "/".join([self.pointer, *map(str, steps)])[-200:]
+        return _Place(pointer, self.depth + 1, merged, self.base)
 
 
 class Rewriter:
@@ -76,16 +78,18 @@ class Rewriter:
         return f'{text[:-1]}, "x-guidance": {json.dumps(options | {"lenient": not strict})}}}'
 
     def _visit(self, schema: object, place: _Place, define: bool = False) -> Rewritten:
+        if isinstance(schema, bool):
+            return schema
         self._visits += 1
         self._budget.check_time()
         self._budget.limits.check("parts", self._visits)
         self._budget.limits.check("schema_depth", place.depth)
-        if isinstance(schema, bool):
-            return schema
         if id(schema) in self._names and not place.merged:
             return self._reference(schema)
         try:
             keywords = read_keywords(schema)
+            if not str(keywords.get("$id", "#")).startswith("#"):
+                place = replace(place, base=schema)
             combines = "oneOf" in keywords or len(keywords.get("allOf", ())) > 1
             given = keywords.keys() & _KEYWORDS
             combines |= len(given) > 1 and not given.isdisjoint(_APPLICATORS)
@@ -110,7 +114,7 @@ class Rewriter:
     def _apply(self, keywords: Json, place: _Place) -> Rewritten:
         """All of a subschema's keywords, in an order that keeps the order of its properties."""
         own = self._own(keywords, place)
-        parts = [] if "properties" in keywords else [own]
+        parts: list[Rewritten] = [] if "properties" in keywords else [own]
         for key, value in keywords.items():
             if key == "properties":
                 parts.append(own)
@@ -126,24 +130,26 @@ class Rewriter:
                     )
                 parts += branches if key == "allOf" else [_union(key, branches, keywords)]
         parts = [part for part in parts if part not in (True, {})]
-        result = False not in parts and ({"allOf": parts} if len(parts) > 1 else [*parts, True][0])
+        result: Rewritten = False not in parts
+        if result and parts:
+            result = {"allOf": parts} if len(parts) > 1 else parts[0]
         self._budget.limits.check("properties", _width(result))
         return {"anyOf": [result, {"type": "null"}]} if keywords.get("nullable") is True else result
 
     def _follow(self, reference: str, place: _Place) -> Rewritten:
-        target = self._document.resolve(reference)
+        target, base = self._document.resolve(reference, place.base)
         if target is None:
             self._leave_out(place, "$ref")
             return True
-        inner = _Place(reference, place.depth + 1, place.merged)
+        inner = _Place(reference[-200:], place.depth + 1, place.merged, base)
         return self._visit(target, inner, define=True)
 
     def _own(self, keywords: Json, place: _Place) -> Json:
         """The keywords that describe a value directly."""
         leave_out = partial(self._leave_out, place)
         types = keywords.get("type", TYPES)
-        result = {key: keywords[key] for key in ("type", "const", "enum") if key in keywords}
-        _check_constants(result)
+        result: Json = {key: keywords[key] for key in ("type", "const", "enum") if key in keywords}
+        self._check_constants(result)
         if "string" in types:
             numeric = keywords.get("format") in ("float", "double")
             result |= string_keywords(keywords | {"format": ""} if numeric else keywords, leave_out)
@@ -194,8 +200,9 @@ class Rewriter:
             "additionalProperties": self._visit(others, place.inner("additionalProperties")),
             "required": list(dict.fromkeys(keywords.get("required", ()))),
         }
-        if not self._name_properties(result, keywords.get("propertyNames", True)):
+        if not self._name_properties(result, keywords.get("propertyNames", True), place):
             self._leave_out(place, "propertyNames")
+        self._check_constants([*result["properties"], *result["required"]])
         _count_properties(result, keywords, partial(self._leave_out, place))
         for key in _UNENFORCED["object"]:
             if keywords.get(key, {}) != {}:
@@ -218,10 +225,10 @@ class Rewriter:
                 result[translated] = self._visit(schema, place.inner("patternProperties", pattern))
         return result
 
-    def _name_properties(self, result: Json, names: Any) -> bool:
+    def _name_properties(self, result: Json, names: Any, place: _Place) -> bool:
         """Say `propertyNames` with other keywords in `result`, if that can be done."""
         if isinstance(names, Mapping) and names.keys() & _KEYWORDS == {"$ref"}:
-            names = self._document.resolve(str(names["$ref"]))
+            names, _ = self._document.resolve(str(names["$ref"]), place.base)
         if names is None or names is True:
             return bool(names)
         names = read_keywords(names or ({"enum": []} if names is False else {}))
@@ -264,11 +271,20 @@ class Rewriter:
         self._leave_out(place, "not")
         return True
 
+    def _check_constants(self, value: object) -> None:
+        if isinstance(value, Mapping | list | tuple):
+            for item in [*value, *value.values()] if isinstance(value, Mapping) else value:
+                self._check_constants(item)
+        elif isinstance(value, str):
+            self._budget.limits.check("constant", len(value))
+        elif isinstance(value, int | float):
+            check_exact(value)
+
     def _leave_out(self, place: _Place, keyword: str) -> None:
         self.unenforced[f"{keyword} at {place.pointer!r}"] = None
 
 
-def _union(key: str, branches: list[Rewritten], keywords: Json) -> Json:
+def _union(key: str, branches: list[Any], keywords: Json) -> Json:
     """llguidance takes a `oneOf` whose branches it can tell apart, so make them distinct."""
     discriminator = keywords.get("discriminator")
     if isinstance(discriminator, Mapping):
@@ -281,7 +297,7 @@ def _union(key: str, branches: list[Rewritten], keywords: Json) -> Json:
     if key == "oneOf":
         if _distinct([_constants(branch) for branch in branches]):
             return {"anyOf": branches}
-        names = [each.get("required") for each in branches if _keys(each) == {"required"}]
+        names = [each["required"] for each in branches if _keys(each) == {"required"}]
         if len(names) == len(branches) and _distinct(names):
             absent = {name: False for each in names for name in each}
             return {
@@ -361,14 +377,6 @@ def _count_properties(result: Json, keywords: Json, leave_out: Callable[[str], N
             leave_out(keyword)
         return
     result |= counts
-
-
-def _check_constants(value: object) -> None:
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            _check_constants(item)
-    elif isinstance(value, int | float):
-        check_exact(value)
 
 
 def _width(schema: Any) -> int:

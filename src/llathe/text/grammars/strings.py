@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from llathe.text.grammars.patterns import translate
+from llathe.text.grammars.patterns import LONGEST_RUN, translate
 from llathe.text.grammars.probe import forced_text
 
 # llguidance's own dates and times allow the year 0, February 29 in any year and second 60.
@@ -68,7 +68,8 @@ def string_keywords(schema: Mapping[str, Any], unenforced: Callable[[str], None]
         return lengths | ({"allOf": parts} if len(parts) > 1 else parts[0] if parts else {})
 
     def compiles(parts: list[dict[str, str]]) -> bool:
-        return forced_text({"type": "string", **joined(parts)}) is not None
+        short = lengths.get("minLength", 0) <= LONGEST_RUN
+        return short and forced_text({"type": "string", **joined(parts)}) is not None
 
     kept = [part for _, part in wanted]
     if kept and not compiles(kept):

@@ -1,0 +1,152 @@
+"""A constraint cannot exhaust the stack, memory or time, nor spoil the process's exit."""
+
+import _thread
+import os
+import subprocess
+import sys
+import threading
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from support.masks import BYTES, CONSTRAINTS, matches
+
+from llathe.errors import RequestError
+from llathe.text.constraint import Constraints
+from llathe.text.grammars import lark
+from llathe.text.grammars.limits import Limits
+
+LIMITS = Limits()
+
+
+def references(count):
+    links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(count)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(count): {"const": "a"}}}
+
+
+def nested(count):
+    schema = {"const": "a"}
+    for _ in range(count):
+        schema = {"properties": {"a": schema}}
+    return schema
+
+
+def rules(count, body='"a" | "b" {0}'):
+    lines = [f"r{n} ::= {body.format(f'r{n + 1}')}" for n in range(count)]
+    return "\n".join(["root ::= r0", *lines, f'r{count} ::= "a"'])
+
+
+def choices(count):
+    return "root ::= " + "|".join(f'"{n}"' for n in range(count))
+
+
+def endless():
+    schema = {}
+    schema["items"] = schema
+    return schema
+
+
+def properties(count, prefix="p"):
+    return {"properties": {f"{prefix}{n}": {} for n in range(count)}}
+
+
+TOO_MUCH = {
+    "a chain of references": ("schema_depth", lambda: references(2000)),
+    "a deep schema": ("schema_depth", lambda: nested(10 * LIMITS.schema_depth)),
+    "a schema in itself": ("schema_depth", lambda: {"allOf": [{"$ref": "#"}, {}]}),
+    "a long schema": ("characters", lambda: {"title": "a" * 10 * LIMITS.characters}),
+    "a long enum": ("parts", lambda: {"enum": [0] * 10 * LIMITS.parts}),
+    "a long constant": ("constant", lambda: {"const": "a" * 10 * LIMITS.constant}),
+    "many properties": ("properties", lambda: properties(10 * LIMITS.properties)),
+    "merged properties": ("properties", lambda: {"allOf": [properties(1001, x) for x in "ab"]}),
+    "a mapping in itself": ("parts", endless),
+    "a chain of rules": ("grammar_depth", lambda: rules(10 * LIMITS.grammar_depth)),
+    "deep groups": ("grammar_depth", lambda: "root ::= " + "(" * 10 * LIMITS.grammar_depth),
+    "a long grammar": ("characters", lambda: "#" * 10 * LIMITS.characters),
+    "rules that double": ("characters", lambda: rules(60, "{0} {0}")),
+    "200,000 choices": ("parts", lambda: choices(200_000)),
+}
+
+
+def refuse(limit, given):
+    with pytest.raises(RequestError, match=f"over the limit of {getattr(LIMITS, limit):,} "):
+        CONSTRAINTS.compile(**{"grammar" if isinstance(given, str) else "json_schema": given})
+
+
+@pytest.mark.parametrize(("limit", "make"), TOO_MUCH.values(), ids=TOO_MUCH)
+def test_too_much_is_refused_by_the_name_of_a_limit(limit, make):
+    refuse(limit, make())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("limit", "make"), TOO_MUCH.values(), ids=TOO_MUCH)
+def test_a_refusal_takes_little_memory(limit, make):
+    given = make()
+    tracemalloc.start()
+    try:
+        refuse(limit, given)
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_what_is_just_within_the_limits_is_taken():
+    assert matches(CONSTRAINTS.compile(references(LIMITS.schema_depth - 1)), '"a"')
+    assert matches(CONSTRAINTS.compile(nested(LIMITS.schema_depth)), '{"a":{}}')
+    assert matches(CONSTRAINTS.compile(grammar=rules(LIMITS.grammar_depth - 2)), "bba")
+    words = lark.grammar(lark.choice(*map(str, range(3000))))
+    assert all(matches(CONSTRAINTS.compile(grammar=x), "2999") for x in (choices(3000), words))
+
+
+def test_limits_can_be_set():
+    with pytest.raises(RequestError, match="limit of 2 properties"):
+        Constraints(BYTES, Limits(properties=2)).compile(properties(3))
+    with pytest.raises(RequestError, match="limit of 0 seconds"):
+        Constraints(BYTES, Limits(seconds=0)).compile(properties(300))
+
+
+def test_ctrl_c_while_a_schema_compiles_is_raised_and_stops_the_work():
+    resume, read, threads = threading.Event(), [], []
+
+    class Watched(dict):
+        def items(self):
+            read.append(self)
+            if len(read) == 1:
+                threads.append(threading.current_thread())
+                _thread.interrupt_main()
+                resume.wait()
+            return super().items()
+
+    with pytest.raises(KeyboardInterrupt):
+        CONSTRAINTS.compile({"anyOf": [Watched(const=n) for n in range(9)]})
+    resume.set()
+    threads[0].join()
+    assert len(read) == 1
+
+
+EXIT = """
+import threading
+from support.masks import CONSTRAINTS, allowed
+from llathe.errors import RequestError
+
+def work():
+    try:
+        while True:
+            constraint = CONSTRAINTS.compile({"properties": {f"p{n}": {} for n in range(30)}})
+            working.set()
+            allowed(constraint)
+    except (RequestError, RuntimeError):  # The process is exiting.
+        pass
+
+working = threading.Event()
+for _ in range(4):
+    threading.Thread(target=work, daemon=True).start()
+working.wait()
+"""
+
+
+def test_exit_is_clean_while_other_threads_compile():
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    command, environment = [sys.executable, "-c", EXIT], os.environ | {"PYTHONPATH": path}
+    done = subprocess.run(command, env=environment, capture_output=True, check=False)
+    assert (done.returncode, done.stderr) == (0, b"")
