@@ -97,7 +97,7 @@ if "LLATHE_ISA" not in os.environ:
 @pytest.mark.parametrize("fill", [None, 0xFF, 0x7F, 0x80, 0x00], ids=str)
 def test_every_type_with_random_and_extreme_codes(type, tier, fill):
     rng = np.random.default_rng(1)
-    count = 40 if "gpu" in tier else 20  # It takes tiles from 33 on.
+    count = 40  # Long tiles start at 32 tokens, and the GPU's at 33.
     x, weight = exact_inputs(rng, count, 512), random_tensor(rng, type, 70, 512, fill=fill)
     node = Linear(table(x), weight)
     together = evaluate(node, range(count), tier=tier)

@@ -37,7 +37,7 @@ def test_no_sum_can_overflow_and_values_are_nearer_than_in_plain_bytes(size):
     variant = prepare.specialize(
         find_tier(AVX2), width=512, norm=None, activations=form, slice_blocks=512 // size, heads=1
     )
-    variant.run(200, rows=200, x=x, parameters=0, out=blocks)
+    variant.run(200, rows=200, parts=1, x=x, parameters=0, out=blocks)
     codes, factors, scales, sums = np.split(blocks, [size, 2 * size, 2 * size + 4], axis=1)
     codes = codes.view(np.int8).astype(int)
     whole = codes * factors.copy().view(np.int16).repeat(2, 1)

@@ -4,12 +4,14 @@ from llathe.jit.control import loop, repeat, spans, tiles, when
 from llathe.jit.functions import (
     LOG2_E,
     exp2,
+    exp2_of_whole,
     from_bfloat,
     nearest,
     sigmoid,
     softplus,
     tanh,
     to_bfloat,
+    whole,
 )
 from llathe.jit.isa import TIERS, best_tier, find_tier, plain_tier, select_tier
 from llathe.jit.memory import (
@@ -36,6 +38,7 @@ from llathe.jit.primitives import (
     multiply_add,
     pause,
     pin,
+    pin_address,
     times_power_of_two,
     to_half,
     widening_product,
@@ -105,6 +108,7 @@ __all__ = [
     "dot_pairs",
     "even_and_odd",
     "exp2",
+    "exp2_of_whole",
     "f32",
     "f64",
     "find_tier",
@@ -125,6 +129,7 @@ __all__ = [
     "nearest",
     "pause",
     "pin",
+    "pin_address",
     "plain_tier",
     "repeat",
     "select",
@@ -147,6 +152,7 @@ __all__ = [
     "u32",
     "vector_of",
     "when",
+    "whole",
     "widening_product",
     "zero_tile",
 ]

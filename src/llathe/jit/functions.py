@@ -12,6 +12,8 @@ LOG2_E = 1 / math.log(2)
 # the low bits.
 _ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = 0x4B400000
+_BIASING_ROUNDER = _ROUNDER + 127
+"""This leaves an f32's exponent field there."""
 
 # 2**x on [-1/2, 1/2], highest power first, within 1e-7 of it and exactly 1 at 0.
 _EXP2_POLYNOMIAL = (0.00132647234, 0.00967151833, 0.055507338, 0.24022242, 0.693146978, 1.0)
@@ -24,12 +26,22 @@ def nearest(x: Value) -> Value:
 
 def exp2(x: Value) -> Value:
     """2**x for x <= 127. Below -96 it is exactly 0, which keeps slow subnormals out of products."""
-    rounded = x + _ROUNDER
-    fraction = x - (rounded - _ROUNDER)
+    rounded = x + _BIASING_ROUNDER
+    fraction = x - (rounded - _BIASING_ROUNDER)
     power = multiply_add(fraction, _EXP2_POLYNOMIAL[0], _EXP2_POLYNOMIAL[1])
     for coefficient in _EXP2_POLYNOMIAL[2:]:
         power = multiply_add(power, fraction, coefficient)
-    return select(x < -96, 0, power * ((rounded.view(i32) + 127) << 23).view(f32))
+    return select(x < -96, 0, power * (rounded.view(i32) << 23).view(f32))
+
+
+def whole(x: Value) -> Value:
+    """The nearest whole f32. From 2**22 on, which leaves no more than halves, `x` itself."""
+    return select(abs(x) < 2**22, x + _ROUNDER - _ROUNDER, x)
+
+
+def exp2_of_whole(x: Value) -> Value:
+    """`exp2` of a whole number."""
+    return select(x < -96, 0, ((x + _BIASING_ROUNDER).view(i32) << 23).view(f32))
 
 
 def sigmoid(x: Value) -> Value:

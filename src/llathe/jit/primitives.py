@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-from llathe.jit.memory import constant_array
+from llathe.jit.memory import Pointer, constant_array
 from llathe.jit.trace import tier
 from llathe.jit.types import f32, f64, i8, i16, i32, i64, u8, u16, u32
 from llathe.jit.values import (
@@ -206,6 +206,15 @@ def pin(x: Value) -> Value:
     register, either makes it spill.
     """
     return x
+
+
+@primitive
+def pin_address(pointer: Pointer) -> Pointer:
+    """The same address in a register of its own, so that all near it are a constant away.
+
+    LLVM would give each a base and an index, which costs Intel's cores a second micro-operation.
+    """
+    return pointer
 
 
 @primitive

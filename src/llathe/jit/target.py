@@ -17,6 +17,8 @@ class Tier:
     registers: int
     by_lane: bool = False
     """Whether a multiply can take one lane of a register for an operand, with no broadcast."""
+    embedded_broadcast: bool = False
+    """Whether a multiply-add can broadcast a float from memory, and gains by doing so."""
     architecture: str | None = None
     """The first word of the target triples that this tier is for; None for any."""
     cpu: str = ""

@@ -13,7 +13,9 @@ from llathe.backends.cpu.kernels import attention, matmul
 from llathe.backends.cpu.kernels.arithmetic import choose_arithmetic
 from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
+from llathe.backends.cpu.kernels.gemm import LONG_TOKENS
 from llathe.backends.cpu.kernels.grouped_matmul import grouped_matmul
+from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.backends.cpu.kernels.rows import Normalization, prepare
 from llathe.backends.cpu.step import Step
 from llathe.backends.cpu.weights import Packing
@@ -22,15 +24,26 @@ from llathe.graph.batch import Integers
 from llathe.jit import Kernel, Tier, Variant, address_of
 from llathe.plan import AttentionShape
 
+PART_FLOATS = 2048
+"""The least of a row that is worth a thread: about a microsecond, as much as a barrier."""
+ITEMS_PER_THREAD = 4
+"""A prompt's matmul has at least this many where it can, so that threads finish together."""
+SHORTEST_CHUNK = 64
+"""Tokens. Each chunk unpacks the weights again."""
+
 
 @dataclass(frozen=True)
 class ByRow(Launcher):
-    """A kernel with `per_row` items for each row. It may look up the batch's array `indices`."""
+    """A kernel with `per_row` items for each row. It may look up the batch's array `indices`.
+
+    If it reads `divisible` floats for each, and threads are to spare, those are cut into `parts`.
+    """
 
     variant: Variant
     rows: Rows
     indices: Literal["tokens", "positions", "outputs"] | None = None
     per_row: int = 1
+    divisible: int = 0
 
     @property
     def kernel(self) -> Kernel:
@@ -43,7 +56,9 @@ class ByRow(Launcher):
     def launch(self, step: Step) -> Launch:
         rows = step.batch.rows[self.rows] * self.per_row
         indices = step.address(getattr(step.batch, self.indices)) if self.indices else 0
-        return Launch(self.variant, rows, {"rows": rows, "indices": indices})
+        parts = max(1, min(self.divisible // PART_FLOATS, step.threads // max(rows, 1)))
+        arguments = {"rows": rows, "parts": parts, "indices": indices}
+        return Launch(self.variant, rows * parts, arguments)
 
 
 class Once(ByRow):
@@ -101,6 +116,11 @@ class MatmulBlocking:
     def token_bytes(self) -> int:
         return self.slices * self.slice_bytes
 
+    @property
+    def panel_bytes(self) -> int:
+        row_bytes: int = self.slices * self.blocks * self.arithmetic.layout.bytes
+        return GROUPS * self.tier.lanes * row_bytes
+
     def preparer(self, width: int, norm: Normalization | None = None, heads: int = 1) -> Variant:
         form = {"activations": self.arithmetic.activations, "slice_blocks": self.blocks}
         return prepare.specialize(self.tier, width=width, norm=norm, heads=heads, **form)
@@ -121,27 +141,31 @@ class Matmul(Launcher):
     reads_batch = False
 
     def launch(self, step: Step) -> Launch:
-        return self.for_rows(step.batch.rows[self.rows])
+        return self.for_rows(step.batch.rows[self.rows], step.threads)
 
     @property
     def operands(self) -> str:
         return self.blocking.arithmetic.activations.name
 
-    def for_rows(self, rows: int) -> Launch:
+    def for_rows(self, rows: int, threads: int = 1) -> Launch:
         tier, arithmetic = self.blocking.tier, self.blocking.arithmetic
         single = 0 < rows <= arithmetic.single_tile(tier)
+        by_panel = single and not self.gated and self.pairs < 2 * (threads - 1)
         variant = self.kernel.specialize(
             tier,
             arithmetic=arithmetic.for_single_tile(rows) if single else arithmetic,
             blocks=self.blocking.blocks,
             tokens=rows if single else None,
+            long_tile=arithmetic.long_tile(tier) if rows >= LONG_TOKENS else None,
+            sides=1 if by_panel else 2,
             activation=self.activation,
             gated=self.gated,
             scale=self.scale,
         )
-        chunks = math.ceil(rows / matmul.CHUNK_TOKENS)
+        wanted = min(math.ceil(ITEMS_PER_THREAD * threads / self.pairs), rows // SHORTEST_CHUNK)
+        chunks = max(math.ceil(rows / matmul.CHUNK_TOKENS), wanted)
         arguments = {"rows": rows, "input_rows": rows, "chunks": chunks}
-        return Launch(variant, chunks * self.pairs, arguments)
+        return Launch(variant, chunks * self.pairs * (2 if by_panel else 1), arguments)
 
 
 @dataclass(frozen=True)
@@ -166,9 +190,8 @@ class GroupedMatmul(Launcher):
     def launch(self, step: Step) -> Launch:
         tokens, blocking = step.batch.rows[self.each.rows], self.each.blocking
         largest_tile, rows = blocking.arithmetic.single_tile(blocking.tier), tokens * self.per_row
-        most = min(tokens, largest_tile + 1)
-        sizes = range(1 if self.routed else most or 1, most + 1)
-        variants = address_of(_variant_addresses(self.each, sizes, largest_tile))
+        sizes = tuple(n for n in (*range(1, largest_tile + 2), LONG_TOKENS) if n <= tokens)
+        variants = address_of(_variant_addresses(self.each, sizes if self.routed else sizes[-1:]))
         arguments = {"rows": rows, "variants": variants, "largest_tile": largest_tile}
         variant = self.kernel.specialize(blocking.tier, heads=None if self.routed else self.per_row)
         items = min(rows, self.matrices) * self.each.pairs
@@ -177,11 +200,11 @@ class GroupedMatmul(Launcher):
 
 
 @cache
-def _variant_addresses(each: Matmul, sizes: range, largest_tile: int) -> Integers:
+def _variant_addresses(each: Matmul, sizes: tuple[int, ...]) -> Integers:
     """`grouped_matmul`'s `variants` for groups of these sizes. Launch tables point into it."""
-    addresses = np.zeros(largest_tile + 1, np.int64)
+    addresses = np.zeros(LONG_TOKENS, np.int64)
     for size in sizes:
-        addresses[0 if size > largest_tile else size] = each.for_rows(size).variant.address
+        addresses[size % LONG_TOKENS] = each.for_rows(size).variant.address
     return addresses
 
 
@@ -223,6 +246,7 @@ class Attend(Launcher):
         arguments = {
             "rows": step.batch.rows[self.rows],
             "tasks": tasks.address,
+            "task_count": tasks.number,
             "page_tables": step.address(step.batch.pages_in(self.shape.cache)),
             "split_pages": tasks.split_pages,
             "split_rows": tasks.split_rows,

@@ -20,6 +20,7 @@ from llathe.backends.cpu.kernels import attention, packing, rows
 from llathe.backends.cpu.kernels.activations import Activations
 from llathe.backends.cpu.kernels.cache import HeadPage
 from llathe.backends.cpu.launchers import Attend, ByRow, Matmul, MatmulBlocking, RotateAndCache
+from llathe.backends.cpu.phases import in_phases
 from llathe.backends.cpu.recurrence import lower_convolution, lower_scan, state_bytes
 from llathe.backends.cpu.stacks import Stack, lower_experts, lower_head_linear
 from llathe.backends.cpu.weights import Packing
@@ -52,7 +53,9 @@ from llathe.plan import AttentionShape, Buffer, Stage, plan
 
 
 class Lowering:
-    """`calls` compute `logits`. `page_bytes` has the size of a page in each cache that is used,
+    """`calls`, grouped as `phases`, compute `logits`.
+
+    `page_bytes` has the size of a page in each cache that is used,
     and `slot_bytes` is that of a sequence's recurrent state. `input` and `hidden` are the buffers
     of the graph's nodes of those names, if it has them.
     """
@@ -76,7 +79,8 @@ class Lowering:
         self._matmul_inputs: dict[tuple[Buffer, Norm | None, Activations, int], Buffer] = {}
         for stage in (stages := plan(graph)):
             self._lower(stage)
-        self.logits = stage.out
+        self.logits, self.phases = stage.out, in_phases(self.calls)
+        self.calls = [call for phase in self.phases for call in phase]
         buffers: dict[object, Buffer] = {stage.node: stage.out for stage in stages}
         self.input, self.hidden = buffers.get(graph.input), buffers.get(graph.hidden)
 
@@ -186,7 +190,10 @@ class Lowering:
         if key not in self._matmul_inputs:
             self._matmul_inputs[key] = out = ByteBuffer(x.rows, blocking.token_bytes)
             normalization, parameters = _normalization(norm) if norm else (None, 0)
-            launcher = ByRow(blocking.preparer(x.width, normalization), x.rows)
+            # Each part of a row would repeat its norm, or the copy that pads it.
+            whole = norm is not None or x.width % blocking.arithmetic.layout.size
+            variant = blocking.preparer(x.width, normalization)
+            launcher = ByRow(variant, x.rows, divisible=0 if whole else x.width)
             arguments: dict[str, Argument] = {"x": x, "parameters": parameters, "out": out}
             self.calls.append(Call("norm_prepare" if norm else "prepare", launcher, arguments))
         return self._matmul_inputs[key]

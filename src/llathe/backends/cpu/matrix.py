@@ -66,11 +66,10 @@ class Matrix:
 
         @lru_cache(16)
         def table(count: int) -> Integers:
-            launch = multiply.for_rows(count)
+            launch = multiply.for_rows(count, backend.threads)
             launch = launch._replace(arguments={**launch.arguments, **fixed})
-            table = np.array(
-                [row_of(x, _WIDTH) for x in (Launch(prepare, count, {"rows": count}), launch)]
-            )
+            preparing = Launch(prepare, count, {"rows": count, "parts": 1})
+            table = np.array([row_of(each, _WIDTH) for each in (preparing, launch)])
             table[:, Column.ENDS_PHASE] = 1
             return table
 

@@ -1,39 +1,104 @@
-"""NUMA interleaving of weights and KV cache, since any thread may read any of them. Linux only."""
+"""Places memory on Linux's NUMA nodes: weights where they are read, and the rest interleaved."""
 
 import ctypes
-import os
 import platform
-import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, groupby
 from pathlib import Path
+from typing import NamedTuple
 
-from llathe.formats.tensor import Bytes
+import numpy as np
+
+from llathe.backends.cpu.calls import Call, Weights
+from llathe.backends.cpu.kernels.worker import share_start
+from llathe.backends.cpu.launchers import Matmul
+from llathe.backends.cpu.memory import HUGE_PAGE
+from llathe.backends.cpu.step import Step
+from llathe.backends.cpu.topology import usable_cores
+from llathe.formats.tensor import Bytes, Tensor
+from llathe.graph import Batch, Span
+from llathe.graph.batch import Integers
 from llathe.jit import address_of
 
 _MBIND = {"x86_64": 237, "aarch64": 235}
-_INTERLEAVE = 3
+PREFERRED, INTERLEAVED = 1, 3
+ANY_NODE = -1
+
+
+class Read(NamedTuple):
+    """A range of the weights' memory, and the thread in whose share of a decoding step it is."""
+
+    thread: int
+    start: int
+    stop: int
 
 
 def spread(memory: Bytes) -> None:
-    """Interleave untouched memory, if the process spans several nodes and has no policy."""
-    if sys.platform == "linux" and len(memory):
-        nodes = nodes_of(os.sched_getaffinity(0))
-        if len(nodes) > 1 and _has_default_policy():
-            interleave(memory, nodes)
+    """Interleave untouched memory, which any thread may read."""
+    if len(memory) and (nodes := _nodes_of_cores()):
+        bind(memory, INTERLEAVED, set(nodes))
 
 
-def nodes_of(processors: set[int], system: Path = Path("/sys/devices/system")) -> set[int]:
-    links = (link for number in processors for link in system.glob(f"cpu/cpu{number}/node[0-9]*"))
-    return {int(link.name.removeprefix("node")) for link in links}
+def place_weights(
+    memory: Bytes, offsets: Mapping[Tensor, int], phases: Sequence[Sequence[Call]], threads: int
+) -> None:
+    """Put each untouched huge page on the node that reads most of it.
+
+    Which thread reads an expert changes with the token, so experts are interleaved.
+    """
+    spread(memory)
+    if len(nodes := _nodes_of_cores()) == threads:
+        homes, page = page_homes(len(memory), reads(offsets, phases, threads), nodes), 0
+        for node, run in groupby(homes.tolist()):
+            first, page = page, page + len(list(run))
+            if node != ANY_NODE:
+                bind(memory[first * HUGE_PAGE : page * HUGE_PAGE], PREFERRED, {node})
 
 
-def interleave(memory: Bytes, nodes: set[int]) -> bool:
+def reads(
+    offsets: Mapping[Tensor, int], phases: Sequence[Sequence[Call]], threads: int
+) -> Iterator[Read]:
+    """What each thread reads of the dense matrices, which start at `offsets`, for one token."""
+    step = Step(Batch.of([Span([0], 0, [0], outputs=1)]), threads, partials=0)
+    for phase in phases:
+        launches = [call.launcher.launch(step) for call in phase]
+        *firsts, items = 0, *accumulate(launch.items for launch in launches)
+        shares = np.array([share_start(thread, items, threads) for thread in range(threads + 1)])
+        for call, launch, first in zip(phase, launches, firsts, strict=True):
+            streams = [x for x in call.arguments.values() if isinstance(x, Weights)]
+            if not isinstance(call.launcher, Matmul) or streams[0].tensor not in offsets:
+                continue
+            size, sides = call.launcher.blocking.panel_bytes, launch.variant.constants["sides"]
+            for stream in streams if sides == 2 else streams[:1]:
+                start = offsets[stream.tensor] + stream.offset
+                bounds = (start + size * np.clip(shares - first, 0, launch.items)).tolist()
+                yield from map(Read, range(threads), bounds, bounds[1:])
+
+
+def page_homes(size: int, reads: Iterable[Read], nodes: Sequence[int]) -> Integers:
+    """A node for each huge page of `size` bytes, or ANY_NODE. `nodes` has each thread's."""
+    read = np.zeros((-(-size // HUGE_PAGE), max(nodes) + 1), np.int64)
+    for thread, start, stop in reads:
+        for page in range(start // HUGE_PAGE, -(-stop // HUGE_PAGE)):
+            overlap = min(stop, (page + 1) * HUGE_PAGE) - max(start, page * HUGE_PAGE)
+            read[page, nodes[thread]] += overlap
+    return np.where(read.any(1), read.argmax(1), ANY_NODE)
+
+
+def bind(memory: Bytes, policy: int, nodes: set[int]) -> bool:
     """Returns whether the system agreed. Containers often forbid it, which only costs speed."""
     if (number := _MBIND.get(platform.machine())) is None:
         return False
     words = max(nodes) // 64 + 1
     mask = sum(1 << node for node in nodes).to_bytes(8 * words, "little")
     start, size, bits = map(ctypes.c_ulong, (address_of(memory), len(memory), 64 * words + 1))
-    return not ctypes.CDLL(None).syscall(number, start, size, _INTERLEAVE, mask, bits, 0)
+    return not ctypes.CDLL(None).syscall(number, start, size, policy, mask, bits, 0)
+
+
+def _nodes_of_cores() -> list[int]:
+    """Each usable core's node, or nothing if there is one node or the user has set a policy."""
+    nodes = [core.node for core in usable_cores()]
+    return nodes if len(set(nodes)) > 1 and _has_default_policy() else []
 
 
 def _has_default_policy() -> bool:

@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from llathe.backends.cpu.kernels.worker import Column, Slot, serve, shut_down
+from llathe.backends.cpu.kernels.worker import Column, Own, Slot, serve, shut_down
 from llathe.backends.cpu.memory import reserve
+from llathe.backends.cpu.pinning import Pinning
 from llathe.backends.cpu.threads import default_threads, refuse_throttling
 from llathe.backends.program import InterruptedStepError
 from llathe.errors import LlatheError
@@ -19,6 +20,9 @@ from llathe.jit import SCRATCH_BYTES, Tier, address_of
 
 SPINS = 50_000
 """A millisecond or two of x86's `pause`, which outlasts the Python between two decoding steps."""
+SPINS_IN_STEP = 2048
+"""About 0.1 ms. A longer wait for another thread's items may mean that it has lost its core to
+another process. Sleeping frees a core that the system can move it to."""
 CROWDED_SPINS = 100
 """With more threads than cores, a spinning thread may be keeping a working one off its core."""
 
@@ -40,14 +44,15 @@ class ThreadPool:
     def __init__(self, tier: Tier, threads: int) -> None:
         refuse_throttling()
         self._process = os.getpid()
-        slots = Slot.SLEEPERS + 2 * threads
+        slots = Slot.THREAD_BLOCKS + Own.SIZE * threads
         self._control = control = reserve(8 * slots, "threads", huge=False).view(np.int64)
         control[Slot.THREADS] = threads
         control[Slot.SPINS] = SPINS if threads <= default_threads()[0] else CROWDED_SPINS
+        control[Slot.SPINS_IN_STEP] = SPINS_IN_STEP
         control[Slot.SLEEP] = ctypes.cast(_acquire, ctypes.c_void_p).value or 0
         control[Slot.WAKE] = ctypes.cast(_release, ctypes.c_void_p).value or 0
         for thread in range(threads):
-            control[Slot.SLEEPERS + 2 * thread + 1] = lock = _new_lock()
+            _locks(control)[thread] = lock = _new_lock()
             _acquire(lock, 1)
         scratch = reserve(threads * SCRATCH_BYTES, "scratch memory").reshape(threads, -1)
         self._serve, *others = (
@@ -67,6 +72,7 @@ class ThreadPool:
                 self.close()
                 raise LlatheError(f"cannot start {threads} threads: {error}") from None
             workers.append(worker)
+        self._pinning = Pinning.of([worker.native_id or 0 for worker in workers])
 
     @property
     def inherited(self) -> bool:
@@ -82,6 +88,8 @@ class ThreadPool:
     def run(self, table: Integers, *, timed: bool = False) -> None:
         """Run the calls of `table` [calls, columns]."""
         control = self._control
+        if self._pinning and self._pinning.review():
+            control[Slot.SPINS_IN_STEP] = SPINS if self._pinning.pinned else SPINS_IN_STEP
         control[Slot.TABLE] = address_of(table)
         control[Slot.ROWS], control[Slot.TABLE_WIDTH] = table.shape
         control[Slot.ROW_LIMIT] = control[Slot.FINISHED] = 0
@@ -101,6 +109,10 @@ class ThreadPool:
         return times[:-1], times[1:]
 
 
+def _locks(control: Integers) -> Integers:
+    return control[Slot.THREAD_BLOCKS + Own.LOCK :: Own.SIZE]
+
+
 def _close(
     process: int, control: Integers, stop: Callable[[], None], workers: list[threading.Thread]
 ) -> None:
@@ -110,6 +122,6 @@ def _close(
     if threading.current_thread() not in workers:
         for worker in workers:
             worker.join()
-        for lock in control[Slot.SLEEPERS + 1 :: 2].tolist():
+        for lock in _locks(control).tolist():
             _release(lock)
             _free_lock(lock)

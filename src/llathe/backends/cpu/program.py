@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,7 @@ from llathe.backends.cpu.kernels.cache import PAGE_SIZE
 from llathe.backends.cpu.kernels.worker import Column
 from llathe.backends.cpu.lowering import Lowering
 from llathe.backends.cpu.memory import Recycler, reserve, round_up
-from llathe.backends.cpu.numa import spread
+from llathe.backends.cpu.numa import place_weights, spread
 from llathe.backends.cpu.pool import ThreadPool
 from llathe.backends.cpu.step import PARTIAL_BYTES, Step
 from llathe.backends.cpu.table import LaunchTable
@@ -147,7 +148,7 @@ class _Memory:
     ) -> None:
         arguments = [value for call in lowering.calls for value in call.arguments.values()]
         tensors = [value.tensor for value in arguments if isinstance(value, Weights)]
-        own = _allocate(tier, [tensor for tensor in tensors if tensor not in packed])
+        own = _allocate(tier, [x for x in tensors if x not in packed], lowering, threads)
         self.matrices = matrices = WeakKeyDictionary({**packed, **own})
         self.input, self.hidden = lowering.input, lowering.hidden
         self.pages: dict[Cache, Bytes] = {}
@@ -185,18 +186,20 @@ class _Memory:
 
         exposed = [buffer for buffer in (self.input, self.hidden) if buffer]
         self.table = LaunchTable(
-            lowering.calls, lowering.logits, settings.max_tokens, locate, exposed
+            lowering.phases, lowering.logits, settings.max_tokens, locate, exposed
         )
         pack_tensors(tier, threads, own, settings.advance)
 
 
-def _allocate(tier: Tier, tensors: list[Tensor]) -> dict[Tensor, Bytes]:
+def _allocate(
+    tier: Tier, tensors: list[Tensor], lowering: Lowering, threads: int
+) -> dict[Tensor, Bytes]:
     """One contiguous allocation with each matrix once, in the order that a step reads them."""
     sizes = {
         t: round_up(Packing.of_tensor(tier, t).bytes, CACHE_LINE) for t in dict.fromkeys(tensors)
     }
-    total = sum(sizes.values())
+    *starts, total = 0, *accumulate(sizes.values())
     require_memory(total)
-    memory = reserve(total, "the weights")
-    spread(memory)
-    return dict(zip(sizes, np.split(memory, np.cumsum(list(sizes.values()))), strict=False))
+    memory, offsets = reserve(total, "the weights"), dict(zip(sizes, starts, strict=True))
+    place_weights(memory, offsets, lowering.phases, threads)
+    return {tensor: memory[start : start + sizes[tensor]] for tensor, start in offsets.items()}

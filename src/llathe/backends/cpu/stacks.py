@@ -115,7 +115,8 @@ def lower_experts(
     launcher = ByRow(down.blocking.preparer(node.hidden), kind, per_row=used)
     yield Call("prepare", launcher, {"x": hidden, "out": x})
     yield multiply([down], x, results)
-    launcher = ByRow(routing.sum_experts.specialize(tier, used=used, width=node.width), kind)
+    variant = routing.sum_experts.specialize(tier, used=used, width=node.width)
+    launcher = ByRow(variant, kind, divisible=used * node.width)
     arguments = {"x": results, "slots": slots, "weights": weights}
     arguments |= {"residual": stage.inputs.get("residual", 0), "out": stage.out}
     yield Call("sum_experts", launcher, arguments)

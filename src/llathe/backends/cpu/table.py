@@ -1,4 +1,4 @@
-"""The launch table: calls grouped into phases between barriers, with their buffers allocated."""
+"""The launch table: a step's calls, phase by phase, with their buffers allocated."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
@@ -28,13 +28,13 @@ class LaunchTable:
 
     def __init__(
         self,
-        calls: Sequence[Call],
+        phases: Sequence[Sequence[Call]],
         result: Buffer,
         max_rows: int,
         locate: Callable[[Argument], int],
         exposed: Sequence[Buffer] = (),
     ) -> None:
-        phases = _phases(calls)
+        calls = [call for phase in phases for call in phase]
         offsets, size = _place_buffers(phases, result, exposed, max_rows)
         self._memory = reserve(size + SLACK_BYTES, "activations")
         self._offsets, base = offsets, address_of(self._memory)
@@ -113,19 +113,8 @@ def row_of(launch: Launch, width: int) -> list[int]:
     return row
 
 
-def _phases(calls: Sequence[Call]) -> list[list[Call]]:
-    """Runs of calls that use nothing that another of the run writes, such as Q, K and V."""
-    phases: list[list[Call]] = []
-    for call in calls:
-        written = [x for earlier in phases[-1] for x in earlier.written] if phases else []
-        if not phases or any(buffer in written for buffer in call.buffers):
-            phases.append([])
-        phases[-1].append(call)
-    return phases
-
-
 def _place_buffers(
-    phases: list[list[Call]], result: Buffer, exposed: Sequence[Buffer], max_rows: int
+    phases: Sequence[Sequence[Call]], result: Buffer, exposed: Sequence[Buffer], max_rows: int
 ) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, and the total size."""
     uses = [[x for call in phase for x in call.buffers if x is not result] for phase in phases]

@@ -1,5 +1,6 @@
 """Native primitives whose LLVM IR is the same on x86 and on Arm."""
 
+from llathe.jit.memory import Pointer
 from llathe.jit.trace import define, tier
 from llathe.jit.types import f16, f32, u16
 from llathe.jit.values import Operand, Value, intrinsic, matched
@@ -26,4 +27,9 @@ def pin(x: Value) -> Value:
     return Value(x.type, define(f'call {x.type.ir} asm sideeffect "", "={register},0"({x.typed})'))
 
 
-PRIMITIVES = (multiply_add, from_half, to_half, pin)
+def pin_address(pointer: Pointer) -> Pointer:
+    name = define(f'call ptr asm sideeffect "", "=r,0"(ptr {pointer.name})')
+    return Pointer(name, pointer.type, pointer.shape)
+
+
+PRIMITIVES = (multiply_add, from_half, to_half, pin, pin_address)

@@ -121,10 +121,12 @@ AVX512_BW = AVX2.extended(
     *(look_up_shorts, times_power_of_two),
     lanes=16,
     registers=32,
+    embedded_broadcast=True,
     cpu="x86-64-v4",
 )
 AVX512_VNNI = AVX512_BW.extended("avx512-vnni", "avx512vnni", add_quads)
-AVX512 = AVX512_VNNI.extended("avx512", "avx512bf16", add_bfloat_pairs)
+# This is mostly Zen, which has instruction slots to spare and fewer loads.
+AVX512 = AVX512_VNNI.extended("avx512", "avx512bf16", add_bfloat_pairs, embedded_broadcast=False)
 AMX = AVX512.extended(
     "amx",
     "amx-tile amx-int8 amx-bf16",

@@ -7,6 +7,7 @@ from functools import partial
 
 from llathe.backends.cpu.kernels.activations import SLACK_BYTES
 from llathe.backends.cpu.kernels.arithmetic.amx import DIGIT_BITS, AmxBf16, AmxDigits, AmxInt8
+from llathe.backends.cpu.kernels.arithmetic.integers import Trailer
 from llathe.backends.cpu.kernels.layouts import GROUPS, panel_rows
 from llathe.backends.cpu.kernels.operands import GemmSlice, Operands
 from llathe.backends.cpu.kernels.prefetch import PacedPrefetch
@@ -166,9 +167,10 @@ class _Int8Gemm:
         adders = [self._digits.block_adder(group) for group in self._unpacked.replay(block)]
         totals = gemm.totals[first].view(f32, GROUPS, lanes)
         for token in loop(minimum(_TileGrid.TOKENS, gemm.tokens - first)):
+            trailer = Trailer.of(self._digits.activations, inputs[token, block])
             for group, plus_block in enumerate(adders):
                 dot = dots[0, token, group].load(lanes)
                 for place in range(1, self._digits.count):
                     dot += dots[place, token, group].load(lanes) << place * DIGIT_BITS
                 total = totals[token, group]
-                total.store(plus_block(total.load(lanes), dot, inputs[token, block]))
+                total.store(plus_block(total.load(lanes), dot, trailer))

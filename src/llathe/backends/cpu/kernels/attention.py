@@ -1,7 +1,8 @@
 """Flash attention over the paged cache, with scores, softmax and sums in f32.
 
-Each page yields a partial result for each query: its largest score, its sum of weights and its
-weighted values. Partials are merged in page order. One thread may do that as it goes, or many may
+Each page yields a partial result for each query: its weighted values, its sums of weights, and
+its peak: the largest score, rounded up so that merging scales by powers of two. Partials are merged
+in page order. One thread may do that as it goes, or many may
 each take a page and leave the merging to a later stage; the arithmetic is the same. Hidden keys
 weigh exactly zero, so it does not matter which queries shared a tile.
 
@@ -22,7 +23,6 @@ from llathe.backends.cpu.kernels.rows import stride_of
 from llathe.jit import (
     CACHE_LINE,
     LOG2_E,
-    Index,
     Pointer,
     Registers,
     Value,
@@ -31,6 +31,7 @@ from llathe.jit import (
     clamp,
     constant,
     exp2,
+    exp2_of_whole,
     f32,
     i32,
     i64,
@@ -39,19 +40,24 @@ from llathe.jit import (
     maximum,
     minimum,
     multiply_add,
+    pin_address,
+    repeat,
     select,
     spans,
     tanh,
     tier,
-    tiles,
     u8,
     when,
+    whole,
 )
 
 UNROLL = 4
 STREAMS = 4
 """A page is fetched in quarters, side by side: several streams draw more than one."""
-TILE_ROWS = 6
+TILE_ROWS, WIDE_TILE_ROWS = 6, 12
+"""The wide tile is for embedded broadcasts, with which it takes a quarter fewer instructions."""
+SUMS = 16
+"""Room for a vector of sums of weights. Its lanes are added only at the end."""
 TASK_ROWS = 48
 """Queries that use a page while it is in the cache."""
 LOWEST = -3e38
@@ -78,8 +84,14 @@ class Heads:
 
     @property
     def partial_size(self) -> int:
-        """Floats in a partial result: the weighted values, the largest score, the weights' sum."""
-        return self.page.padded_size + 16
+        """Floats in a partial result: weighted values, sums and the peak, in whole lines."""
+        return self.page.padded_size + 2 * SUMS
+
+    def sums(self, result: Pointer) -> Pointer:
+        return result[self.page.padded_size]
+
+    def peak(self, result: Pointer) -> Pointer:
+        return result[self.page.padded_size + SUMS]
 
 
 @dataclass(frozen=True)
@@ -190,6 +202,7 @@ def attend(
     work: Work,
     rows: Value,
     tasks: Pointer,
+    task_count: Value,
     page_tables: Pointer,
     split_pages: Value,
     split_rows: Value,
@@ -203,20 +216,19 @@ def attend(
     *,
     heads: Heads,
 ) -> None:
-    """Flash attention. An item is (task, KV head), and its results go to `out`.
+    """Flash attention. An item is (KV head, task), and its results go to `out`.
 
-    If `split_pages` is not zero, an item is (task, KV head, one of that many pages), and its
+    If `split_pages` is not zero, an item is (KV head, task, one of that many pages), and its
     results go to `partials` [item, split_rows] for `merge_pages`.
     """
     merged = work.scratch(f32, heads.task_tokens * heads.group, heads.partial_size)
-    fresh = work.scratch(f32, TILE_ROWS, heads.partial_size)
-    scores = work.scratch(f32, TILE_ROWS, PAGE_SIZE)
+    scores, factors = (work.scratch(f32, WIDE_TILE_ROWS, size) for size in (PAGE_SIZE, 2))
     unfolded = HeadPage("f32", heads.page.latent_size)
     latents = work.scratch(u8, unfolded.bytes)
     split, pieces = split_pages != 0, maximum(split_pages, 1)
     for item in work.items():
-        task = Task.load(tasks, item // pieces // heads.kv_heads)
-        head, count = item // pieces % heads.kv_heads, task.tokens * heads.group
+        task = Task.load(tasks, item // pieces % task_count)
+        head, count = item // pieces // task_count, task.tokens * heads.group
         first, last = task.pages(window)
         start = first + item % pieces
         stop = select(split, minimum(start + 1, last), last)
@@ -225,9 +237,8 @@ def attend(
         own = queries.view(f32, rows, heads.group, heads.size)[head, task.first_token]
         table = page_tables.view(i64)[task.page_table]
 
-        with when((split_pages == 0) | (start >= stop)):
-            for row in loop(count):
-                _reset(heads, results[row])
+        for row in loop(count):
+            _reset(heads, results[row])
         for index in loop(start, stop):
             page, upcoming = (
                 cache.view(u8, page_bytes)[table[i].load(), head * heads.page.bytes]
@@ -240,14 +251,12 @@ def attend(
             if heads.page.latent_size:
                 values = unfolded, latents
                 heads.page.unfold(page, segment.visible(count - 1, 1)[1], *values)
-            for row, size in tiles(count, range(1, TILE_ROWS + 1)):
-                # A page by itself has nothing to be merged with yet.
-                target = Pointer.either(split, results[row].view(f32, heads.partial_size), fresh)
-                segment.multiply_keys(row, size, own, scores)
-                segment.weigh(row, size, scores, target)
-                segment.multiply_values(row, size, scores, *values, target)
-                for member in loop(select(split, 0, size)):
-                    _merge(heads, results[row + member], fresh[member])
+            for row, height in _tiles(count):
+                for size in _each_height(height):
+                    segment.multiply_keys(row, size, own, scores)
+                segment.weigh(row, height, scores, results, factors)
+                for size in _each_height(height):
+                    segment.multiply_values(row, size, scores, *values, results, factors)
         with when(split_pages == 0):
             for row in loop(count):
                 _finish(heads, results[row], sinks, out, task, head, row)
@@ -257,6 +266,7 @@ def attend(
 def merge_pages(
     work: Work,
     tasks: Pointer,
+    task_count: Value,
     split_pages: Value,
     split_rows: Value,
     partials: Pointer,
@@ -265,16 +275,16 @@ def merge_pages(
     *,
     heads: Heads,
 ) -> None:
-    """Reduce `attend`'s per-page partials, as in flash-decoding. An item is (task, KV head)."""
+    """Reduce `attend`'s per-page partials, as in flash-decoding. An item is (KV head, task)."""
     merged = work.scratch(f32, heads.partial_size)
     partials = partials.view(f32, split_pages, split_rows, heads.partial_size)
     for item in work.items():
-        task = Task.load(tasks, item // heads.kv_heads)
+        task = Task.load(tasks, item % task_count)
         for row in loop(task.tokens * heads.group):
             _reset(heads, merged)
             for page in loop(split_pages):
                 _merge(heads, merged, partials[item, page, row])
-            _finish(heads, merged, sinks, out, task, item % heads.kv_heads, row)
+            _finish(heads, merged, sinks, out, task, item // task_count, row)
 
 
 class _Segment:
@@ -303,12 +313,12 @@ class _Segment:
         lanes, page = tier().lanes, self.heads.page
         offsets = range(0, _tile_width(rows), lanes)
         start, stop = self._strips(row, rows)
-        own = queries[row].view(f32, self.heads.size)
         for slot in loop(start, stop, _tile_width(rows)):
             total = _zeros(len(offsets), rows)
             for first, count in spans(self.heads.size, UNROLL):
-                self._prefetch(count * _tile_width(rows))
-                inputs = [broadcasts(own[r, first], count) for r in range(rows)]
+                self._prefetch(rows, count * _tile_width(rows))
+                own = pin_address(queries[row, first]).view(f32, self.heads.size)
+                inputs = [broadcasts(own[r], count) for r in range(rows)]
                 for step in range(count):
                     keys = [partial(page.keys, self.page, slot, i, first + step) for i in offsets]
                     outer_product(total, keys, [partial(x, step) for x in inputs])
@@ -316,28 +326,41 @@ class _Segment:
                 for r in range(rows):
                     scores[r, slot + offset].store(total[v, r])
 
-    def weigh(self, row: Value, rows: int, scores: Pointer, fresh: Pointer) -> None:
-        """Softmax's numerators, exp2(score - largest). The largest and the sum go to `fresh`."""
-        start, stop = self._strips(row, rows)
+    def weigh(
+        self, row: Value, rows: Value, scores: Pointer, results: Pointer, factors: Pointer
+    ) -> None:
+        """Turn scores into softmax's numerators, exp2(score - peak), and merge their sums.
+
+        `factors` [rows, 2] gets what the values are to be merged with.
+        """
+        lanes = tier().lanes
+        self._mask(row, rows, scores)
+        # Each row's peak is a long chain of latencies. In a loop of their own, the chains overlap.
         for r in loop(rows):
-            own, (first, last) = scores[r], self.visible(row + r, 1)
-            if cap := self.heads.soft_cap:
-                for slot in loop(start, stop, STRIP):
-                    own[slot].store(tanh(own[slot].load(STRIP)) * (cap * LOG2_E))
-            with when((first > start) | (last < stop)):
-                for slot in loop(start, stop, STRIP):
-                    slots = constant(i32, range(STRIP)) + slot.to(i32)
-                    seen = (slots >= first.to(i32)) & (slots < last.to(i32))
-                    own[slot].store(select(seen, own[slot].load(STRIP), float("-inf")))
-            peaks, sums = Variable(constant(f32[STRIP], LOWEST)), Variable(constant(f32[STRIP], 0))
-            for slot in loop(start, stop, STRIP):
-                peaks.value = maximum(own[slot].load(STRIP), peaks.value)
-            peak = peaks.value.max()
-            for slot in loop(start, stop, STRIP):
-                weights = exp2(own[slot].load(STRIP) - peak)
-                own[slot].store(weights)
-                sums.value += weights
-            fresh[r, self.heads.page.padded_size].store(peak.shuffle([0, 1], sums.value.sum()))
+            peaks = constant(f32[STRIP], LOWEST)
+            for slot in range(0, PAGE_SIZE, STRIP):
+                peaks = maximum(scores[r, slot].load(STRIP), peaks)
+            factors[r].store(whole(peaks.max() + 0.5))
+        for r in loop(rows):
+            peak, sums = factors[r].load(), Variable(constant(f32[lanes], 0))
+            for first in loop(0, PAGE_SIZE, 8 * lanes):
+                for place in (scores[r, first + vector * lanes] for vector in range(8)):
+                    place.store(weights := exp2(place.load(lanes) - peak))
+                    sums.value += weights
+            factors[r].store(_merge_sums(self.heads, results[row + r], peak, sums.value))
+
+    def _mask(self, row: Value, rows: Value, scores: Pointer) -> None:
+        """Apply any soft cap, and give hidden keys a score of minus infinity."""
+        if cap := self.heads.soft_cap:
+            for r in loop(rows):
+                for slot in loop(*self._strips(row + r, 1), STRIP):
+                    scores[r, slot].store(tanh(scores[r, slot].load(STRIP)) * (cap * LOG2_E))
+        with when((self.visible(row + rows - 1, 1)[0] > 0) | (self.visible(row, 1)[1] < PAGE_SIZE)):
+            for r in loop(rows):
+                first, last = (bound.to(i32) for bound in self.visible(row + r, 1))
+                for slot in loop(0, PAGE_SIZE, STRIP):
+                    slots, own = constant(i32, range(STRIP)) + slot.to(i32), scores[r, slot]
+                    own.store(select((slots >= first) & (slots < last), own.load(STRIP), -math.inf))
 
     def multiply_values(
         self,
@@ -346,37 +369,68 @@ class _Segment:
         weights: Pointer,
         page: HeadPage,
         memory: Pointer,
-        fresh: Pointer,
+        results: Pointer,
+        factors: Pointer,
     ) -> None:
-        """fresh[r] = weights[r] @ values. Slots past the last row's are stale, and are not read."""
+        """Merge weights[r] @ values into results[row + r].
+
+        Slots past the last row's are stale, and are not read.
+        """
         lanes, (start, stop) = tier().lanes, self.visible(row, rows)
         for first, width in spans(page.padded_size, _tile_width(rows)):
             offsets = range(0, width, lanes)
             total = _zeros(len(offsets), rows)
             for begin, count in _runs(start, stop):
                 if memory is self.page:
-                    self._prefetch(count * width)
-                inputs = [broadcasts(weights[r, begin], count) for r in range(rows)]
+                    self._prefetch(rows, count * width)
+                own = pin_address(weights[0, begin]).view(f32, PAGE_SIZE)
+                inputs = [broadcasts(own[r], count) for r in range(rows)]
                 for step in range(count):
                     slot = begin + step
                     values = [partial(page.values, memory, slot, first, i) for i in offsets]
                     outer_product(total, values, [partial(x, step) for x in inputs])
-            for v, offset in enumerate(offsets):
-                for r in range(rows):
-                    fresh[r, first + offset].store(total[v, r])
+            kept = pin_address(results[row, first]).view(f32, self.heads.partial_size)
+            for r in range(rows):
+                pair = factors[r, 0].load(), factors[r, 1].load()
+                for v, offset in enumerate(offsets):
+                    _blend(kept[r, offset], total[v, r], *pair)
 
     def _strips(self, row: Value, rows: int) -> tuple[Value, Value]:
         start, stop = self.visible(row, rows)
         return start & -STRIP, (stop + STRIP - 1) & -STRIP
 
-    def _prefetch(self, elements: int) -> None:
+    def _prefetch(self, rows: int, elements: int) -> None:
         """Fetch the next page at the pace at which the task's tiles, together, read this one."""
+        if rows > TILE_ROWS:  # Arithmetic is the limit, and one slow stream is enough.
+            Pointer.at(self._upcoming.value).prefetch()
+            self._upcoming.value += CACHE_LINE
+            return
         size = math.ceil(elements * self.heads.page.type.bytes / STREAMS)
         for stream in range(STREAMS):
             start = Pointer.at(self._upcoming.value)[stream * self.heads.page.bytes // STREAMS]
             for line in range(0, size, CACHE_LINE):
                 start[line].prefetch()
         self._upcoming.value += (size + self._tiles - 1) // self._tiles
+
+
+def _tiles(rows: Value) -> Iterator[tuple[Value, Value]]:
+    """(first, count) over `rows`: any wide tiles, and then narrow ones, as even as can be."""
+    row = Variable(0)
+    with repeat() as go_on_while:
+        left = rows - row.value
+        go_on_while(left > 0)
+        count = (left - 1) // ((left + TILE_ROWS - 1) // TILE_ROWS) + 1
+        if tier().embedded_broadcast:
+            count = select(left >= WIDE_TILE_ROWS, WIDE_TILE_ROWS, count)
+        yield row.value, count
+        row.value += count
+
+
+def _each_height(height: Value) -> Iterator[int]:
+    """Trace the body for each height that a tile can have, and run it for this one."""
+    for size in [*range(1, TILE_ROWS + 1), *[WIDE_TILE_ROWS] * tier().embedded_broadcast]:
+        with when(height == size):
+            yield size
 
 
 def _runs(start: Value, stop: Value) -> Iterator[tuple[Value, int]]:
@@ -403,25 +457,30 @@ def _zeros(vectors: int, rows: int) -> Registers:
 
 
 def _reset(heads: Heads, result: Pointer) -> None:
-    for column, lanes in spans(heads.page.padded_size, STRIP):
+    for column, lanes in spans(heads.page.padded_size + SUMS, STRIP):
         result[column].store(constant(f32[lanes], 0))
-    result[heads.page.padded_size].store(constant(f32, [LOWEST, 0]))
+    heads.peak(result).store(LOWEST)
 
 
 def _merge(heads: Heads, result: Pointer, other: Pointer) -> None:
     """Online softmax: merge the partial `other` into `result`. An empty side changes no bits."""
-    size = heads.page.padded_size
-    peaks = result[size].load().shuffle([0, 1], other[size].load())
-    factors = exp2(peaks - peaks.max())
+    sums = heads.sums(other).load(tier().lanes)
+    factors = _merge_sums(heads, result, heads.peak(other).load(), sums)
+    for column, lanes in spans(heads.page.padded_size, STRIP):
+        _blend(result[column], other[column].load(lanes), factors[0], factors[1])
 
-    def blend(column: Index, lanes: int) -> None:
-        kept = result[column].load(lanes) * factors[0]
-        result[column].store(multiply_add(other[column].load(lanes), factors[1], kept))
 
-    for column, lanes in spans(size, STRIP):
-        blend(column, lanes)
-    blend(size + 1, 1)
-    result[size].store(peaks.max())
+def _merge_sums(heads: Heads, result: Pointer, peak: Value, sums: Value) -> Value:
+    """Merge a peak and its sums into `result`, and return the factors for the old and the new."""
+    old = heads.peak(result).load()
+    heads.peak(result).store(higher := maximum(old, peak))
+    factors = exp2_of_whole(old.shuffle([0, 1], peak) - higher)
+    _blend(heads.sums(result), sums, factors[0], factors[1])
+    return factors
+
+
+def _blend(place: Pointer, new: Value, old_factor: Value, new_factor: Value) -> None:
+    place.store(multiply_add(new, new_factor, place.load(new.type.lanes) * old_factor))
 
 
 def _finish(
@@ -431,9 +490,8 @@ def _finish(
     size, query_head = heads.page.value_size, head * heads.group + row % heads.group
     tokens = out.view(f32, stride_of(heads.kv_heads * heads.group * size))
     target = tokens[task.first_token + row // heads.group, query_head * size]
-    peak, total = (result[heads.page.padded_size + index].load() for index in range(2))
+    peak, total = heads.peak(result).load(), heads.sums(result).load(tier().lanes).sum()
     if heads.sinks:
         total += exp2(minimum(96, sinks.view(f32)[query_head].load() * LOG2_E - peak))
-    scale = 1 / total
     for column, lanes in spans(size, STRIP):
-        target[column].store(result[column].load(lanes) * scale)
+        target[column].store(result[column].load(lanes) / total)

@@ -1,42 +1,73 @@
-"""The inner GEMM of a prompt: one slice of one weight panel, times a chunk of tokens."""
+"""The inner GEMM of a prompt: one slice of a weight panel or two, times a chunk of tokens."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from llathe.backends.cpu.kernels.amx_gemm import amx_gemm
 from llathe.backends.cpu.kernels.arithmetic.amx import AmxBf16, AmxInt8
-from llathe.backends.cpu.kernels.arithmetic.base import UNPACKING_TILE, Unpacked
+from llathe.backends.cpu.kernels.arithmetic.base import UNPACKING_TILE, TileShape, Unpacked
 from llathe.backends.cpu.kernels.operands import GemmSlice, Operands
 from llathe.backends.cpu.kernels.prefetch import PacedPrefetch
 from llathe.backends.cpu.kernels.unpacked_slice import UnpackedSlice
-from llathe.jit import Value, Work, tier, tiles
+from llathe.jit import Pointer, Value, Work, loop, tier, tiles
+
+LONG_TOKENS = 32
+"""From this many on, a prompt takes its arithmetic's long tile."""
 
 
 @contextmanager
-def slice_gemm(work: Work, operands: Operands) -> Iterator[Callable[[GemmSlice], None]]:
-    """Gives a function that adds one slice's product to its totals, on AMX or in vectors."""
+def slice_gemm(
+    work: Work, operands: Operands, long_tile: TileShape | None
+) -> Iterator[Callable[[Sequence[GemmSlice]], None]]:
+    """Gives a function that adds a slice's product to its totals, for each of a tile's panels."""
     if isinstance(arithmetic := operands.arithmetic, AmxInt8 | AmxBf16):
         with amx_gemm(work, operands, arithmetic) as multiply:
-            yield multiply
+            yield lambda panels: multiply(*panels)
     else:
-        yield partial(_vector_gemm, operands, UnpackedSlice(work, operands))
+        shape = long_tile or TileShape(1, arithmetic.widest_tile(tier()))
+        fewest = LONG_TOKENS if long_tile else arithmetic.single_tile(tier()) + 1
+        unpacked = UnpackedSlice(work, operands, shape.panels)
+        yield partial(_vector_gemm, operands, unpacked, shape.tokens, fewest - UNPACKING_TILE)
 
 
-def _vector_gemm(operands: Operands, unpacked: UnpackedSlice, gemm: GemmSlice) -> None:
-    """The first register tile unpacks the weights from memory, and the others reuse its copy."""
-    widest, rest = operands.arithmetic.widest_tile(tier()), gemm.tokens - UNPACKING_TILE
-    least = min(operands.arithmetic.single_tile(tier()) + 1 - UNPACKING_TILE, (widest + 1) // 2)
-    prefetch = PacedPrefetch(gemm.upcoming, operands.block_bytes, 1 + (rest + widest - 1) // widest)
+def _vector_gemm(
+    operands: Operands,
+    unpacked: UnpackedSlice,
+    widest: int,
+    least_rest: int,
+    panels: Sequence[GemmSlice],
+) -> None:
+    """A panel's first tile unpacks its weights from memory, and the other tiles reuse that copy.
 
-    def unpacking(block: Value) -> list[Unpacked]:
-        return prefetch(unpacked.record(block, operands.unpack(gemm.weights[block])))
+    At least `least_rest` tokens are left for those, in tiles of up to `widest`.
+    """
+    first, last = panels[0], panels[-1]
+    rest = first.tokens - UNPACKING_TILE
+    count = len(panels) + (rest + widest - 1) // widest
+    fewest = len(panels) + math.ceil(least_rest / widest)
+    prefetches = [PacedPrefetch(x.upcoming, operands.block_bytes, count, fewest) for x in panels]
+
+    def prefetching(groups: list[Unpacked]) -> list[Unpacked]:
+        for prefetch in prefetches:
+            groups = prefetch(groups)
+        return groups
+
+    def unpacking(panel: Value, block: Value) -> list[Unpacked]:
+        groups = operands.unpack(Pointer.either(panel == 0, first.weights, last.weights)[block])
+        return prefetching(unpacked.record(panel * operands.blocks + block, groups))
 
     def reusing(block: Value) -> list[Unpacked]:
-        return prefetch(unpacked.replay(block))
+        blocks = (panel * operands.blocks + block for panel in range(len(panels)))
+        return prefetching([group for each in blocks for group in unpacked.replay(each)])
 
-    operands.tile([gemm.totals], gemm.piece, gemm.start, UNPACKING_TILE, unpacking, rolled=False)
-    for offset, size in tiles(rest, range(least, widest + 1)):
+    for panel in loop(len(panels)):
+        totals = [Pointer.either(panel == 0, first.totals, last.totals)]
+        groups = partial(unpacking, panel)
+        operands.tile(totals, first.piece, first.start, UNPACKING_TILE, groups, rolled=False)
+    narrowest = min(n // math.ceil(n / widest) for n in range(least_rest, least_rest + widest))
+    for offset, size in tiles(rest, range(narrowest, widest + 1)):
         token = UNPACKING_TILE + offset
-        totals = [gemm.totals[token]]
-        operands.tile(totals, gemm.piece, gemm.start + token, size, reusing, rolled=True)
+        totals = [panel.totals[token] for panel in panels]
+        operands.tile(totals, first.piece, first.start + token, size, reusing, rolled=True)

@@ -6,6 +6,7 @@ same bits, so a token's result does not depend on how many others chose its expe
 
 from typing import NamedTuple
 
+from llathe.backends.cpu.kernels.gemm import LONG_TOKENS
 from llathe.backends.cpu.kernels.layouts import panel_rows
 from llathe.backends.cpu.kernels.matmul import CHUNK_TOKENS, matmul
 from llathe.jit import (
@@ -72,9 +73,9 @@ def grouped_matmul(
 ) -> None:
     """An item is a group and a pair of panels. `activations` is [slices, rows, slice_bytes].
 
-    `variants[n]` is the address of `matmul` for n rows up to `largest_tile`, and `variants[0]` for
-    more. With `heads`, there is no list of groups: each head has an equal share of the rows, and
-    their results go side by side.
+    `variants[n]` is the address of `matmul` for n rows up to `largest_tile`. The next is for more,
+    and `variants[0]` for LONG_TOKENS or more. With `heads`, there is no list of groups: each head
+    has an equal share of the rows, and their results go side by side.
     """
     arguments = work.scratch(i64, len(matmul.parameters))
     scratch = work.scratch(u8, SCRATCH_BYTES // 2)  # `matmul` takes under half.
@@ -103,7 +104,8 @@ def grouped_matmul(
         }
         for place, name in enumerate(matmul.parameters):
             arguments[place].store(given[name])
-        variant = variants.view(i64)[select(group.rows > largest_tile, 0, group.rows)].load()
+        size = select(group.rows >= LONG_TOKENS, 0, minimum(group.rows, largest_tile + 1))
+        variant = variants.view(i64)[size].load()
         start = maximum(work.start - index * pairs, 0)
         stop = minimum(work.stop - index * pairs, pairs)
         for chunk in loop(chunks):

@@ -2,7 +2,7 @@
 
 A panel is a run of interleaved weight rows. Panels are taken in pairs from two places: gate and up,
 or the two halves of a matrix. A core gets a quarter more bandwidth from two streams than from one.
-A work item is a pair and a chunk of tokens.
+A work item is a pair and a chunk of tokens or, where pairs are too few for the threads, a panel.
 
 A few tokens make one tile, which unpacks weights as they stream by. With more, a slice of a
 panel is unpacked once into the L1 cache, and all tokens run over that copy: see `gemm`.
@@ -10,7 +10,7 @@ panel is unpacked once into the L1 cache, and all tokens run over that copy: see
 
 from collections.abc import Callable
 
-from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, Unpacked
+from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, TileShape, Unpacked
 from llathe.backends.cpu.kernels.gemm import slice_gemm
 from llathe.backends.cpu.kernels.layouts import GROUPS, panel_rows
 from llathe.backends.cpu.kernels.operands import GemmSlice, Operands
@@ -39,7 +39,7 @@ from llathe.jit import (
 
 SLICE_COLUMNS = 256
 SLICE_BYTES = 2**14
-"""A panel's slice, unpacked, fills at most half of a 32 KiB L1 cache."""
+"""A tile's slice, unpacked, fills at most half of a 32 KiB L1 cache."""
 CHUNK_TOKENS = 192
 """A slice of this many tokens' activations, and their totals, stay in a 512 KiB L2 cache."""
 SHORTEST_RUN, LONGEST_RUN = 4, 16
@@ -52,7 +52,8 @@ PREFETCH_BYTES, WIDE_PREFETCH_BYTES = 1024, 2048
 
 def slice_blocks(tier: Tier, arithmetic: Arithmetic, blocks: int) -> int:
     """How many of a row's `blocks` make a slice."""
-    column_bytes = GROUPS * tier.lanes * arithmetic.activations.type.bytes
+    panels = shape.panels if (shape := arithmetic.long_tile(tier)) else 1
+    column_bytes = panels * GROUPS * tier.lanes * arithmetic.activations.type.bytes
     most = min(SLICE_COLUMNS, SLICE_BYTES // column_bytes) // arithmetic.layout.size
     return max(count for count in range(1, max(most, 1) + 1) if blocks % count == 0)
 
@@ -76,6 +77,8 @@ def matmul(
     arithmetic: Arithmetic,
     blocks: int,
     tokens: int | None,
+    long_tile: TileShape | None,
+    sides: int,
     activation: Gate | None,
     gated: bool,
     scale: float,
@@ -83,7 +86,9 @@ def matmul(
     """Multiply, then apply the fused epilogue: bias, and then a gate or else activation, scale and
     residual.
 
-    `tokens` is `rows` if those fit one tile, else None. `bias` and `residual` may be null.
+    `tokens` is `rows` if those fit one tile, else None. `long_tile` needs LONG_TOKENS in each
+    chunk. With `tokens` and no gate, `sides` may be 1: an item is then one panel of the matrix.
+    `bias` and `residual` may be null.
     `activations` has `input_rows` tokens in each slice, of which the first `rows` are multiplied.
     """
     activations = activations.view(u8, input_rows, blocks, arithmetic.activations.bytes)
@@ -103,7 +108,7 @@ def matmul(
         if gated:
             target[pair * height].store(gated_product(activation, biased(0), biased(1)))
             return
-        for side in loop(2):
+        for side in loop(sides):
             column = (side * pairs + pair) * height
             y = Variable(activate(activation, biased(side)) * scale)
             with when(residual.address != 0):
@@ -111,15 +116,15 @@ def matmul(
             target[column].store(y.value)
 
     if tokens:
-        _few_tokens(work, operands, finish, tokens)
+        _few_tokens(work, operands, finish, tokens, sides)
     else:
-        _many_tokens(work, operands, finish, rows, chunks)
+        _many_tokens(work, operands, finish, rows, chunks, long_tile)
 
 
 _Finish = Callable[[Value, Value, Pointer], None]
 
 
-def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int) -> None:
+def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int, sides: int) -> None:
     """The decoding path (GEMV): one register tile, with weights streamed from memory."""
     totals = work.scratch(f32, 2, tokens, panel_rows())
     ahead = WIDE_PREFETCH_BYTES if tier().lanes >= 16 else PREFETCH_BYTES
@@ -127,14 +132,16 @@ def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int) ->
     def streaming(panel_block: Pointer, upcoming: Pointer) -> list[Unpacked]:
         return prefetching(operands.unpack(panel_block), upcoming, operands.block_bytes)
 
-    def both_panels(pair: Value, piece: Value) -> None:
+    def all_panels(pair: Value, piece: Value) -> None:
         """One or two tokens leave registers for both panels, and need them to hide latency."""
-        panels = [operands.weights(side, pair, piece) for side in range(2)]
+        panels = [operands.weights(side, pair, piece) for side in range(sides)]
 
         def groups(block: Value) -> list[Unpacked]:
             return [g for p in panels for g in streaming(p[block], p[block, ahead])]
 
-        operands.tile([totals[0], totals[1]], piece, 0, tokens, groups, rolled=False)
+        operands.tile(
+            [totals[side] for side in range(sides)], piece, 0, tokens, groups, rolled=False
+        )
 
     def one_panel(pair: Value, piece: Value, side: Value) -> None:
         panel = operands.weights(side, pair, piece)
@@ -148,8 +155,8 @@ def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int) ->
     for pair in work.items():
         _clear(totals, 2 * tokens)
         for piece in loop(operands.slices):
-            if tokens <= 2:
-                both_panels(pair, piece)
+            if tokens <= 2 or sides == 1:
+                all_panels(pair, piece)
             else:
                 for side in loop(2):
                     one_panel(pair, piece, side)
@@ -158,12 +165,18 @@ def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int) ->
 
 
 def _many_tokens(
-    work: Work, operands: Operands, finish: _Finish, rows: Value, chunks: Value
+    work: Work,
+    operands: Operands,
+    finish: _Finish,
+    rows: Value,
+    chunks: Value,
+    long_tile: TileShape | None,
 ) -> None:
     """The prefill path (GEMM): cache-blocked over chunks of tokens and slices of columns."""
     memory = work.scratch(f32, 2 * LONGEST_RUN, CHUNK_TOKENS, panel_rows())
     item, full_run = Variable(work.start), clamp(operands.slices // 2, SHORTEST_RUN, LONGEST_RUN)
-    with slice_gemm(work, operands) as multiply, repeat() as go_on_while:
+    panels = long_tile.panels if long_tile else 1
+    with slice_gemm(work, operands, long_tile) as multiply, repeat() as go_on_while:
         go_on_while(item.value < work.stop)
         chunk, pair = item.value // operands.pairs, item.value % operands.pairs
         # Chunks differ by one token at most, so none is too short for the tiles.
@@ -173,10 +186,13 @@ def _many_tokens(
         room = (count + operands.arithmetic.token_unit - 1) & -operands.arithmetic.token_unit
         totals = memory.view(f32, room, panel_rows())
         _clear(totals, 2 * run * room)
-        for visit in loop(operands.slices * 2 * run):
-            weights, upcoming = (_weights(operands, pair, run, visit + ahead) for ahead in range(2))
-            piece, panel = visit // (2 * run), visit % (2 * run)
-            multiply(GemmSlice(weights, upcoming, piece, start, count, totals[panel]))
+        for first in loop(0, operands.slices * 2 * run, panels):
+            gemms = []
+            for visit in (first + panel for panel in range(panels)):
+                weights, upcoming = (_weights(operands, pair, run, visit + n) for n in (0, panels))
+                piece, panel = first // (2 * run), visit % (2 * run)
+                gemms.append(GemmSlice(weights, upcoming, piece, start, count, totals[panel]))
+            multiply(gemms)
         for token in loop(count):
             for index in loop(run):
                 own = totals[2 * index, token].view(f32, room * panel_rows())

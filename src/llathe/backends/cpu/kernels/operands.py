@@ -74,8 +74,9 @@ class Operands:
             for token in range(tokens)
         }
         inputs = self.inputs(piece, first)
+        token_bytes = self.blocks * self.arithmetic.activations.bytes
         blocks = (
-            Block(groups(block), [inputs[token, block] for token in range(tokens)])
+            Block(groups(block), [inputs[token, block] for token in range(tokens)], token_bytes)
             for block in loop(self.blocks)
         )
         self.arithmetic.accumulate(places, blocks, rolled)

@@ -35,20 +35,20 @@ def prefetching(groups: list[Unpacked], upcoming: Pointer, size: int) -> list[Un
 
 
 class PacedPrefetch:
-    """Prefetches the next slice, at `upcoming`, evenly over the `tiles` that multiply this one."""
+    """Prefetches the next slice, at `upcoming`, evenly over the `tiles` that multiply this one.
 
-    def __init__(self, upcoming: Pointer, block_bytes: int, tiles: Value) -> None:
-        self._address, self._block_bytes, self._tiles = (
-            Variable(upcoming.address),
-            block_bytes,
-            tiles,
-        )
+    There are at least `fewest` of those.
+    """
+
+    def __init__(self, upcoming: Pointer, block_bytes: int, tiles: Value, fewest: int = 2) -> None:
+        self._address, self._block_bytes = Variable(upcoming.address), block_bytes
+        self._tiles, self._fewest = tiles, fewest
 
     def __call__(self, groups: list[Unpacked]) -> list[Unpacked]:
         steps = groups[0].weights.length
-        # The longest period at which two tiles still reach every cache line. It is at most four,
-        # the fewest steps in the body of a rolled loop.
-        steps_a_line = 2 * steps * CACHE_LINE // self._block_bytes
+        # The longest period at which the fewest tiles still reach every cache line. It is at most
+        # four, the fewest steps in the body of a rolled loop.
+        steps_a_line = self._fewest * steps * CACHE_LINE // self._block_bytes
         period = 4 if steps_a_line >= 4 else 2 if steps_a_line >= 2 else 1
         fetches = self._tiles * (steps // period)
         pace = (self._block_bytes + fetches - 1) // fetches

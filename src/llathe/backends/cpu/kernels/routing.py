@@ -8,10 +8,11 @@ import math
 from dataclasses import dataclass
 
 from llathe.backends.cpu.kernels.grouped_matmul import Group
-from llathe.backends.cpu.kernels.rows import WIDE, stride_of
+from llathe.backends.cpu.kernels.rows import WIDE, row_parts, stride_of
 from llathe.graph import Router
 from llathe.jit import (
     LOG2_E,
+    Index,
     Pointer,
     Value,
     Variable,
@@ -214,6 +215,7 @@ def scatter(
 @kernel
 def sum_experts(
     work: Work,
+    parts: Value,
     x: Pointer,
     slots: Pointer,
     weights: Pointer,
@@ -225,13 +227,21 @@ def sum_experts(
 ) -> None:
     """A token's weighted slots, added in the order of its choices, plus `residual` if not null."""
     x, residual, out = (array.view(f32, stride_of(width)) for array in (x, residual, out))
-    for token in work.items():
-        for column, lanes in spans(width, 2 * WIDE):
-            total = Variable(constant(f32[lanes], 0))
-            for choice in loop(used):
-                term = x[slots.view(i64, used)[token, choice].load(), column].load(lanes)
-                weight = weights.view(f32, used)[token, choice].load()
-                total.value = multiply_add(term, weight, total.value)
-            with when(residual.address != 0):
-                total.value += residual[token, column].load(lanes)
-            out[token, column].store(total.value)
+
+    def add_up(token: Value, column: Index, lanes: int) -> None:
+        total = Variable(constant(f32[lanes], 0))
+        for choice in loop(used):
+            term = x[slots.view(i64, used)[token, choice].load(), column].load(lanes)
+            weight = weights.view(f32, used)[token, choice].load()
+            total.value = multiply_add(term, weight, total.value)
+        with when(residual.address != 0):
+            total.value += residual[token, column].load(lanes)
+        out[token, column].store(total.value)
+
+    units, rest = divmod(width, 2 * WIDE)
+    for token, first, stop in row_parts(work, parts, units):
+        for unit in loop(first, stop):
+            add_up(token, unit * 2 * WIDE, 2 * WIDE)
+        if rest:
+            with when(stop == units):
+                add_up(token, width - rest, rest)

@@ -1,7 +1,7 @@
 """Row-wise kernels: norms, activation quantization and elementwise operators. An item is a row."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import assert_never
 
@@ -38,6 +38,12 @@ ROW_UNIT = 64
 def stride_of(width: int) -> int:
     """The row stride in floats. Matmuls write whole panels, so rows end in unused padding."""
     return math.ceil(width / ROW_UNIT) * ROW_UNIT
+
+
+def row_parts(work: Work, parts: Value, units: int) -> Iterator[tuple[Value, Value, Value]]:
+    """(row, first unit, last unit + 1) for items that are each one of a row's `parts`."""
+    for item in work.items():
+        yield item // parts, item % parts * units // parts, (item % parts + 1) * units // parts
 
 
 def activate(activation: Gate | None, x: Value) -> Value:
@@ -108,6 +114,7 @@ def normalize(
 def prepare(
     work: Work,
     rows: Value,
+    parts: Value,
     x: Pointer,
     parameters: Pointer,
     out: Pointer,
@@ -120,7 +127,8 @@ def prepare(
 ) -> None:
     """Normalize, if there is a norm, and encode as `activations` [slice, rows, slice_blocks].
 
-    A token of `x` has `heads` times `width` columns. The `rows` go head by head.
+    A token of `x` has `heads` times `width` columns. The `rows` go head by head. An item is one of
+    a row's `parts`.
     """
     blocks = math.ceil(width / activations.size)
     padding = blocks * activations.size - width
@@ -128,7 +136,7 @@ def prepare(
     copy = work.scratch(f32, width + padding if norm or padding else 0)
     if padding:
         copy[width].store(constant(f32[padding], 0))
-    for row in work.items():
+    for row, first, stop in row_parts(work, parts, blocks // slice_blocks):
         token, head = (row % (rows // heads), row // (rows // heads)) if heads > 1 else (row, 0)
         source = x.view(f32, stride_of(heads * width))[token, head * width]
         if norm:
@@ -137,7 +145,7 @@ def prepare(
             for column, lanes in spans(width, WIDE):
                 copy[column].store(source[column].load(lanes))
         values = (copy if norm or padding else source).view(f32, slice_blocks, activations.size)
-        for piece in loop(blocks // slice_blocks):
+        for piece in loop(first, stop):
             for block in loop(slice_blocks):
                 activations.encode(values[piece, block], out[piece, row, block])
 

@@ -11,10 +11,13 @@ from llathe.jit import Index, Pointer, Type, Value, Work, tier, u8
 
 
 class UnpackedSlice:
-    """One slice of a panel, unpacked in scratch memory: [block, vector, group, bytes]."""
+    """One slice of `panels` panels, unpacked in scratch memory: [block, vector, group, bytes].
 
-    def __init__(self, work: Work, operands: Operands) -> None:
-        blocks, sample = operands.blocks, operands.unpack(operands.streams[0])[0]
+    A panel's blocks follow those of the one before.
+    """
+
+    def __init__(self, work: Work, operands: Operands, panels: int = 1) -> None:
+        blocks, sample = panels * operands.blocks, operands.unpack(operands.streams[0])[0]
         self._lengths = [vectors.length if vectors else 0 for vectors in sample]
         self._types: dict[int, Type] = {}
         self._memory = work.scratch(u8, blocks, sum(self._lengths), GROUPS, 4 * tier().lanes)

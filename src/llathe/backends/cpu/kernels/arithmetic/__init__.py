@@ -53,10 +53,12 @@ def choose_arithmetic(tier: jit.Tier, layout: type[Layout], compute: str) -> Ari
     if arithmetic := best(_FOR_CODES):
         return arithmetic
     if tier.has(jit.dot_byte_pairs):
-        if layout.zero == 0 and WrappingVpmaddubsw(layout).longest_run > 1:
-            return WrappingVpmaddubsw(layout)
-        if Vpmaddubsw(layout).longest_run > 1:
-            return Vpmaddubsw(layout)
+        plain, wrapping = Vpmaddubsw(layout), WrappingVpmaddubsw(layout)
+        whole_parts = 4 * plain.longest_run * layout.parts >= layout.size
+        if layout.zero is not None and not whole_parts and wrapping.longest_run > 1:
+            return wrapping
+        if plain.longest_run > 1:
+            return plain
         if compute == "int8" and layout.zero == 0 and layout.parts == 1:
             return ScaledVpmaddubsw(layout)
     return Vpmaddwd(layout)

@@ -17,6 +17,13 @@ UNPACKING_TILE = 4
 """The most tokens that leave registers for unpacking long blocks."""
 
 
+class TileShape(NamedTuple):
+    """A register tile: this many panels' rows, times at most this many tokens."""
+
+    panels: int
+    tokens: int
+
+
 class Vectors(NamedTuple):
     """A sequence of vectors that are loaded or computed only where they are used."""
 
@@ -39,6 +46,8 @@ class Block(NamedTuple):
 
     groups: Sequence[Unpacked]
     tokens: Sequence[Pointer]
+    token_bytes: int
+    """From one token to the next."""
 
 
 Totals = Mapping[tuple[int, int], Pointer]
@@ -92,6 +101,14 @@ class Arithmetic(ABC):
         """The most tokens in a register tile that does not spill."""
         return self._tokens_that_fit(tier, self.spare_registers)
 
+    def long_tile(self, tier: Tier) -> TileShape | None:
+        """The tile for a long prompt, if it differs: the one with the fewest loads a multiply.
+
+        A core that shares its decoders with another thread runs out of those before it runs out
+        of multipliers, so every instruction costs the same.
+        """
+        return None
+
     def single_tile(self, tier: Tier) -> int:
         """The most tokens that go as one tile, which unpacks weights as they stream by.
 
@@ -109,9 +126,10 @@ class Arithmetic(ABC):
 def broadcasts(words: Pointer, count: int) -> Callable[[int], Value]:
     """words[i] in every lane, for i < count. If multiplies go by lane, neighbours share a load."""
     lanes = tier().lanes
-    run = lanes if tier().by_lane and count % lanes == 0 else 1
-    load = cache(lambda first: words[first].load(run))
-    return lambda index: load(index - index % run).shuffle([index % run] * lanes)
+    if not tier().by_lane or count % lanes:
+        return lambda index: words[index].load().broadcast(lanes)
+    load = cache(lambda first: words[first].load(lanes))
+    return lambda index: load(index - index % lanes).shuffle([index % lanes] * lanes)
 
 
 def bytes_of(read: Callable[[int], Value]) -> Callable[..., Value]:

@@ -9,6 +9,7 @@ from llathe.backends.cpu.kernels.activations import Activations
 from llathe.backends.cpu.kernels.arithmetic.base import (
     Arithmetic,
     Block,
+    TileShape,
     Totals,
     Unpacked,
     Vectors,
@@ -18,7 +19,18 @@ from llathe.backends.cpu.kernels.arithmetic.base import (
     steps_of,
 )
 from llathe.backends.cpu.kernels.layouts import FloatLayout, Layout, QuantizedLayout
-from llathe.jit import Registers, Value, add_bfloat_pairs, f32, multiply_add, pin, tier, u16
+from llathe.jit import (
+    Registers,
+    Tier,
+    Value,
+    add_bfloat_pairs,
+    f32,
+    multiply_add,
+    pin,
+    pin_address,
+    tier,
+    u16,
+)
 
 UNROLL = 8
 
@@ -34,7 +46,11 @@ def outer_product(
     add: Callable[[Value, Value, Value], Value] = _add_product,
 ) -> None:
     """total[v, s] += vectors[v] * scalars[s], holding the shorter side in registers."""
-    left, right = [cache(vector) for vector in vectors], [cache(scalar) for scalar in scalars]
+    left = [cache(vector) for vector in vectors]
+    # A scalar that is loaded again for each use becomes a part of that instruction. That trades
+    # instructions for loads, so half of them do it with two vectors, and a sixth with four.
+    shared = len(scalars) * (len(left) + 1) // 6 if tier().embedded_broadcast else len(scalars)
+    right = [cache(scalar) if s < shared else scalar for s, scalar in enumerate(scalars)]
     cells = list(product(range(len(left)), range(len(right))))
     # Scalars that are lanes of a register stay there for several calls in any case.
     by_vector = len(left) > len(right) or tier().by_lane
@@ -51,6 +67,9 @@ class Fma(Arithmetic):
     @property
     def activations(self) -> Activations:
         return Activations(self.layout.size)
+
+    def long_tile(self, tier: Tier) -> TileShape | None:
+        return TileShape(2, 6) if tier.embedded_broadcast else None
 
     def unpack(self, block: Layout) -> Unpacked:
         if isinstance(block, FloatLayout):
@@ -77,9 +96,10 @@ class Fma(Arithmetic):
 
     def accumulate(self, totals: Totals, blocks: Iterable[Block], rolled: bool) -> None:
         with in_registers(totals) as total:
-            for groups, tokens in blocks:
+            for groups, tokens, token_bytes in blocks:
                 for first in steps_of(groups[0].weights.length, UNROLL, rolled):
-                    inputs = [broadcasts(token.view(f32)[first], UNROLL) for token in tokens]
+                    start = pin_address(tokens[0].view(f32)[first]).view(f32, token_bytes // 4)
+                    inputs = [broadcasts(start[t], UNROLL) for t in range(len(tokens))]
                     for step in range(UNROLL):
                         weights = [partial(group.weights.at, first + step) for group in groups]
                         outer_product(total, weights, [partial(x, step) for x in inputs], self.add)

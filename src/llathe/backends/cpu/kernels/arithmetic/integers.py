@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from llathe.backends.cpu.kernels.activations import Activations
 from llathe.backends.cpu.kernels.arithmetic.base import (
@@ -35,12 +35,30 @@ from llathe.jit import (
     i8,
     i16,
     i32,
+    loop,
     multiply_add,
     pin,
     tier,
     times_power_of_two,
     u32,
 )
+
+MOST_UNROLLED, ROLLED_STEPS = 192, 4
+"""A run of more multiplies becomes a loop, to stay in the cache of decoded instructions."""
+
+
+class Trailer(NamedTuple):
+    """What follows a block of one token's codes, in every lane. Each word is loaded once."""
+
+    scale: Value
+    sums: Callable[[int], Value]
+    """By words of four bytes."""
+
+    @classmethod
+    def of(cls, activations: Activations, block: Pointer) -> "Trailer":
+        sums = activations.sums(block)
+        words = broadcasts(sums.view(u32), activations.parts * sums.type.bytes // 4 or 1)
+        return cls(activations.scale(block), cache(lambda index: words(index).view(sums.type)))
 
 
 @dataclass(frozen=True)
@@ -141,16 +159,17 @@ class Integers(Arithmetic):
 
     def accumulate(self, totals: Totals, blocks: Iterable[Block], rolled: bool) -> None:
         with in_registers(totals if self.holds_totals(tier()) else {}) as held:
-            for groups, tokens in blocks:
+            for groups, tokens, _ in blocks:
                 dots = self.dots(groups, tokens, rolled)
-                for g, group in enumerate(groups):
-                    plus_block = self.block_adder(group)
-                    for t, token in enumerate(tokens):
+                adders = [self.block_adder(group) for group in groups]
+                for t, token in enumerate(tokens):
+                    trailer = Trailer.of(self.activations, token)
+                    for g, plus_block in enumerate(adders):
                         if self.holds_totals(tier()):
-                            held[g, t] = plus_block(held[g, t], dots[g, t], token)
+                            held[g, t] = plus_block(held[g, t], dots[g, t], trailer)
                         else:
                             total = totals[g, t].load(tier().lanes)
-                            totals[g, t].store(plus_block(total, dots[g, t], token))
+                            totals[g, t].store(plus_block(total, dots[g, t], trailer))
 
     def dots(
         self, groups: Sequence[Unpacked], tokens: Sequence[Pointer], rolled: bool
@@ -159,20 +178,31 @@ class Integers(Arithmetic):
         cells = list(product(range(len(groups)), range(len(tokens))))
         steps = groups[0].weights.length // self.layout.parts
         run = min(steps, self.longest_run)
-        dots = Registers()
+        dots, sums = Registers(), Registers()
+
+        def multiply(first: Index, count: int) -> None:
+            inputs = [self.inputs(token, first, count) for token in tokens]
+            for step in range(count):
+                weights = [group.weights.at(first + step) for group in groups]
+                for t, words in enumerate(inputs):
+                    activations = words(step).view(self.activation_type)
+                    for g, weight in enumerate(weights):
+                        sums[g, t] = pin(self.add(sums[g, t], weight, activations))
+
         for cell in cells:
             dots[cell] = constant(i32[tier().lanes], 0)
         for part in steps_of(self.layout.parts, 1, rolled):
-            inputs = [self.inputs(token, part * steps, steps) for token in tokens]
             for first in range(0, steps, run):
-                index = part * math.ceil(steps / run) + first // run
-                sums = {(g, t): self.begin(tokens[t], index) for g, t in cells}
-                for step in range(first, min(first + run, steps)):
-                    weights = [group.weights.at(part * steps + step) for group in groups]
-                    for t, words in enumerate(inputs):
-                        activations = words(step).view(self.activation_type)
-                        for g, weight in enumerate(weights):
-                            sums[g, t] = pin(self.add(sums[g, t], weight, activations))
+                for g, t in cells:
+                    sums[g, t] = self.begin(tokens[t], part * math.ceil(steps / run) + first // run)
+                start, count = part * steps + first, min(run, steps - first)
+                if rolled and count * len(cells) > MOST_UNROLLED and count % ROLLED_STEPS == 0:
+                    # The first steps stay outside the loop, as a sum of zero needs no addition.
+                    multiply(start, ROLLED_STEPS)
+                    for step in loop(ROLLED_STEPS, count, ROLLED_STEPS):
+                        multiply(start + step, ROLLED_STEPS)
+                else:
+                    multiply(start, count)
                 for g, group in enumerate(groups):
                     factor = group.part_scales.at(part) if group.part_scales else None
                     for t in range(len(tokens)):
@@ -181,41 +211,37 @@ class Integers(Arithmetic):
                             dots[g, t] = pin(dots[g, t])
         return dots
 
-    def block_adder(self, group: Unpacked) -> Callable[[Value, Value, Pointer], Value]:
-        """A function of (total, dot, token) that gives a token's total plus the block's value."""
+    def block_adder(self, group: Unpacked) -> Callable[[Value, Value, Trailer], Value]:
+        """A function of (total, dot, trailer) that gives a token's total plus the block's value."""
         assert group.scales
         scales = [group.scales.at(i) for i in range(group.scales.length)]
         return partial(self._plus_block, group, scales)
 
     def _plus_block(
-        self, group: Unpacked, scales: list[Value], total: Value, dot: Value, token: Pointer
+        self, group: Unpacked, scales: list[Value], total: Value, dot: Value, token: Trailer
     ) -> Value:
         """`scales` is the scale and, if there is one, -minimum."""
-        activations = self.activations
         if self.keeps_exponents(tier()):
-            value = times_power_of_two(dot.to(f32), scales[0])
-            return multiply_add(value, activations.scale(token), total)
+            return multiply_add(times_power_of_two(dot.to(f32), scales[0]), token.scale, total)
         if group.part_minima:
-            minima = self._minima(group.part_minima, activations.sums(token))
+            minima = self._minima(group.part_minima, token)
             if self.zero is None:
                 value = multiply_add(minima.to(f32), scales[1], dot.to(f32) * scales[0])
-                return multiply_add(value, activations.scale(token), total)
+                return multiply_add(value, token.scale, total)
             dot -= minima * self.zero
         elif self.zero is None:
-            total = multiply_add(scales[1], activations.sums(token).load(), total)
-        elif self.zero and activations.sum_type == f32:
+            total = multiply_add(scales[1], token.sums(0), total)
+        elif self.zero and self.activations.sum_type == f32:
             # The activations bring -zero * their sum ready-made.
-            value = multiply_add(
-                dot.to(f32), activations.scale(token), activations.sums(token).load()
-            )
+            value = multiply_add(dot.to(f32), token.scale, token.sums(0))
             return multiply_add(value, scales[0], total)
-        return multiply_add(dot.to(f32) * activations.scale(token), scales[0], total)
+        return multiply_add(dot.to(f32) * token.scale, scales[0], total)
 
-    def _minima(self, minima: Vectors, sums: Pointer) -> Value:
+    def _minima(self, minima: Vectors, token: Trailer) -> Value:
         """The sum over the parts of the minimum times the activations' sum."""
-        words = broadcasts(sums.view(u32), minima.length)
-        total = constant((f32 if sums.type == f32 else i32)[tier().lanes], 0)
+        floats = self.activations.sum_type == f32
+        total = constant((f32 if floats else i32)[tier().lanes], 0)
         for index in range(minima.length):
-            a, b = minima.at(index), words(index).view(sums.type)
-            total = multiply_add(a, b, total) if sums.type == f32 else total + dot_pairs(a, b)
+            a, b = minima.at(index), token.sums(index)
+            total = multiply_add(a, b, total) if floats else total + dot_pairs(a, b)
         return total

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from llathe.backends.cpu.kernels.activations import Activations, PairedActivations, RunActivations
-from llathe.backends.cpu.kernels.arithmetic.base import WIDEST_TILE, broadcasts
+from llathe.backends.cpu.kernels.arithmetic.base import WIDEST_TILE, TileShape, broadcasts
 from llathe.backends.cpu.kernels.arithmetic.integers import Integers
 from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.jit import (
@@ -31,11 +31,26 @@ _WITH_PRODUCTS = 1 + GROUPS
 
 
 @dataclass(frozen=True)
-class Vpmaddubsw(Integers):
+class _Unfused(Integers):
+    """A multiply whose products need a register, and an addition of their own."""
+
+    spare_registers = _WITH_PRODUCTS
+
+    def long_tile(self, tier: Tier) -> TileShape | None:
+        if not tier.has(dot_byte_pairs):
+            return None
+        panels = tier.registers // 16
+        if self.layout.parts == 1:
+            return TileShape(panels, 5)
+        # Three tokens leave room for a block's sums beside those of its parts.
+        return TileShape(panels, 3) if self.activation_type == i8 else None
+
+
+@dataclass(frozen=True)
+class Vpmaddubsw(_Unfused):
     """AVX2's `vpmaddubsw`: codes of up to 6 bits times 8-bit activations, summed in 16 bits."""
 
     factor_copies = 2
-    spare_registers = _WITH_PRODUCTS
 
     @property
     def longest_run(self) -> int:
@@ -57,15 +72,20 @@ class Vpmaddubsw(Integers):
 
 @dataclass(frozen=True)
 class WrappingVpmaddubsw(Vpmaddubsw):
-    """`vpmaddubsw` for small signed codes, which an offset makes unsigned.
+    """`vpmaddubsw` for codes with a zero in their middle. An offset makes signed ones unsigned.
 
-    A run starts from -offset * the sum of its activations. It may wrap on the way, but it ends as
+    A run starts from -zero * the sum of its activations. It may wrap on the way, but it ends as
     the sum of the signed products, so it can be twice as long as the unsigned codes would allow.
     """
 
     @property
+    def largest(self) -> int:
+        """The greatest magnitude of a code less its zero, and that zero once it is unsigned."""
+        return self.layout.zero or self.layout.largest
+
+    @property
     def offset(self) -> int:
-        return self.layout.largest
+        return 0 if self.layout.zero else self.largest
 
     @property
     def zero(self) -> int:
@@ -73,20 +93,20 @@ class WrappingVpmaddubsw(Vpmaddubsw):
 
     @property
     def longest_run(self) -> int:
-        return (2**15 - 1) // (2 * self.layout.largest * 127)
+        return (2**15 - 1) // (2 * self.largest * 127)
 
     @property
     def activations(self) -> Activations:
         size, parts = self.layout.size, self.layout.parts
         run = min(size // parts, 4 * self.longest_run)
-        return RunActivations(size, i8, 127, parts, i16, -self.offset, run=run)
+        return RunActivations(size, i8, 127, parts, i16, -self.largest, run=run)
 
     def begin(self, token: Pointer, run: Index) -> Value:
         return self.activations.sums(token).view(u32)[run].load().broadcast(tier().lanes).view(i16)
 
 
 @dataclass(frozen=True)
-class Vpmaddwd(Integers):
+class Vpmaddwd(_Unfused):
     """AVX2's `vpmaddwd`, or its portable form: any codes times 16-bit activations.
 
     Byte products of full-range codes saturate. The usual way round moves signs between the
@@ -94,7 +114,6 @@ class Vpmaddwd(Integers):
     """
 
     activation_type = i16
-    spare_registers = _WITH_PRODUCTS
 
     def operand(self, codes: Callable[[int], Value], step: int) -> Value:
         word = codes(step // 2 * 4)
