@@ -16,11 +16,12 @@ from llathe.chat import (
     Content,
     Messages,
     Part,
-    PreparedChat,
     Reasoning,
+    ReasoningFormat,
     ToolCall,
     Tools,
     content_only,
+    read_tool_choice,
 )
 from llathe.engine.engine import Engine
 from llathe.engine.infill import plan_infill
@@ -31,6 +32,7 @@ from llathe.engine.requests import Completion, Generate, Logits, Score, Token
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
 from llathe.text import load_tokenizer
+from llathe.text.chat_template import template_source
 
 __all__ = ["Completion", "Content", "Model", "Reasoning", "ToolCall", "load"]
 
@@ -51,6 +53,7 @@ def load(
     splitter: str | None = None,
     draft: str | os.PathLike[str] | None = None,
     draft_max: int | None = None,
+    chat_template: str | None = None,
     progress: bool = False,
 ) -> "Model":
     """Load a GGUF file, a Hugging Face folder, `owner/repo` or `owner/repo:TYPE`.
@@ -58,6 +61,7 @@ def load(
     `quant` quantizes float weights on the way. `context` is the most tokens in a request, and
     `batch_size` the most in a step. `cache_mib` is the prefix cache's budget. `splitter` overrides
     the BPE pre-tokenizer, and `progress` shows downloads and long loads on standard error.
+    `chat_template` is Jinja text that replaces the model's own.
 
     `draft` says what proposes tokens for speculative decoding, besides look-up in the context: a
     small model's source, "mtp" for the model's own prediction head, or "lookup" for nothing more.
@@ -72,6 +76,7 @@ def load(
     context = None if context is None else whole_number("context", context, 1)
     cache_mib = None if cache_mib is None else whole_number("cache_mib", cache_mib, 0)
     drafting = Drafting.parse(draft, draft_max)
+    chat_template = None if chat_template is None else template_source(chat_template)
     # Sizes are filled in later. This much is checked before a download that may take minutes.
     settings = Settings(context or 1, 1, whole_number("batch_size", batch_size, 1), compute, kv)
     with status_line("checking the device", wanted=flag("progress", progress)):
@@ -79,7 +84,7 @@ def load(
 
     checkpoint = read_checkpoint(source, quant, progress=progress)
     architecture = models.build(checkpoint, context)
-    tokenizer = load_tokenizer(checkpoint, splitter=splitter)
+    tokenizer = load_tokenizer(checkpoint, splitter=splitter, chat_template=chat_template)
     engine, notes = build_engine(
         checkpoint, architecture, tokenizer, backend, settings, cache_mib, drafting, progress
     )
@@ -139,14 +144,22 @@ class Model:
         messages: Messages,
         *,
         tools: Tools = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
         template_variables: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        reasoning_format: ReasoningFormat = "auto",
         **options: Any,
     ) -> Completion:
         """Answer messages such as {"role": "user", "content": "Hi"}, through the chat template.
 
         Reasoning and calls of `tools` are taken out of the text, into fields of their own.
+        `tool_choice` is "auto", "none", "required" or a tool's name. A last message from the
+        assistant is continued.
         """
-        chat = self._prepare_chat(messages, tools, template_variables, options, streamed=False)
+        request = _chat_request(
+            messages, tools, tool_choice, template_variables, reasoning_effort, reasoning_format
+        )
+        chat = request.prepare(self._tokenizer, Options.parse(options), streamed=False)
         (completion,) = self._complete(self.engine.prepare(chat.request))
         return chat.parse(completion)
 
@@ -190,11 +203,17 @@ class Model:
         messages: Messages,
         *,
         tools: Tools = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
         template_variables: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        reasoning_format: ReasoningFormat = "auto",
         **options: Any,
     ) -> Generator[Part, None, Completion]:
         """Stream a chat reply as Reasoning, Content and ToolCall parts. See `stream`."""
-        chat = self._prepare_chat(messages, tools, template_variables, options, streamed=True)
+        request = _chat_request(
+            messages, tools, tool_choice, template_variables, reasoning_effort, reasoning_format
+        )
+        chat = request.prepare(self._tokenizer, Options.parse(options), streamed=True)
         return chat.stream(self._pieces(*self.engine.prepare(chat.request)))
 
     def close(self) -> None:
@@ -210,18 +229,6 @@ class Model:
     def _encode(self, prompt: Prompt) -> list[int]:
         return self._tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else _ids(prompt)
 
-    def _prepare_chat(
-        self,
-        messages: Messages,
-        tools: Tools,
-        variables: Mapping[str, Any] | None,
-        options: Mapping[str, Any],
-        streamed: bool,
-    ) -> PreparedChat:
-        variables = {} if variables is None else variables
-        chat = ChatRequest(messages, tools, template_variables=variables)
-        return chat.prepare(self._tokenizer, Options.parse(options), streamed)
-
     def _complete(self, jobs: list[Job]) -> list[Completion]:
         with ExitStack() as stack:
             streams = [stack.enter_context(self.engine.start(job)) for job in jobs]
@@ -235,6 +242,18 @@ class Model:
                 elif event.text:
                     yield event.text
         return completion
+
+
+def _chat_request(
+    messages: Messages,
+    tools: Tools,
+    choice: object,
+    variables: Mapping[str, Any] | None,
+    effort: str | None,
+    format: ReasoningFormat,
+) -> ChatRequest:
+    variables = {} if variables is None else variables
+    return ChatRequest(messages, tools, read_tool_choice(choice), variables, True, effort, format)
 
 
 def _ids(ids: object) -> list[int]:

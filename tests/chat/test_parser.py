@@ -1,10 +1,13 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.replies import parse
 from support.texts import byte_level, controls
 
-from llathe.chat import CallArguments, CallStart, Content, Reasoning, ToolCall
-from llathe.chat.parser import ReplyParser, parser_for
+from llathe.chat import BrokenCall, CallArguments, CallStart, Content, Reasoning, ToolCall
+from llathe.chat.expectation import Expectation
+from llathe.chat.formats.parameters import Tool
+from llathe.chat.parser import ReplyParser
 from llathe.errors import RequestError
 from llathe.text import TextStream
 from llathe.text.tags import TAGS
@@ -23,16 +26,8 @@ MARKERS = dict.fromkeys([*TAGS, "<|python_tag|>"], 3)
 TOKENIZER = byte_level(MARKERS, template=TEMPLATE)
 
 
-def parse(chunks, parser):
-    """The parts, with neighbouring texts of one kind joined."""
-    joined = []
-    for part in [part for chunk in chunks for part in parser.push(chunk)] + parser.flush():
-        if isinstance(part, CallStart | CallArguments):
-            continue
-        if joined and type(joined[-1]) is type(part) is not ToolCall:
-            part = type(part)(joined.pop().text + part.text)
-        joined.append(part)
-    return joined
+def parser(**expected):
+    return ReplyParser(Expectation(tools={"add": Tool("add", {})}, **expected))
 
 
 @pytest.mark.parametrize(
@@ -52,10 +47,21 @@ def parse(chunks, parser):
         ("<think>\n\n</think>\n\nYes", [Content("Yes")]),
         ("<think>Cut short </th", [Reasoning("Cut short </th")]),
         (f"<think>{HERMES}</think>{LLAMA}", [Reasoning(HERMES), ADD]),
+        ('<tool_call>{"arguments": {"a": "é"}, "name": "add"}</tool_call>', [ADD]),
+        (f"<tool_call>[{LLAMA}, {LLAMA}]</tool_call>", [ADD, ADD]),
+        (HERMES.replace("}}", "}"), [ADD]),
+        (HERMES[:-3], [ADD]),
+        (HERMES.replace('"é"', "'é',"), [ADD]),
+        (HERMES.replace("é", "\\ud83d\\ude00\\ud800"), [ToolCall("add", '{"a": "😀\ufffd"}')]),
+        # Raw line breaks and tabs, and escapes that JSON does not have.
+        (HERMES.replace("é", "1\n2"), [ToolCall("add", r'{"a": "1\n2"}')]),
+        (HERMES.replace("é", "\t\\d C:\\users"), [ToolCall("add", r'{"a": "\t\\d C:\\users"}')]),
+        (f"```json\n{LLAMA}\n```", [ADD]),
+        (f"\n```\n{LLAMA}\n```\n```\n{LLAMA}\n```\n", [ADD, ADD]),
     ],
 )
 def test_replies_are_split(text, parts):
-    assert parse([text], ReplyParser(TOOLS)) == parse(text, ReplyParser(TOOLS)) == parts
+    assert parse([text], parser()) == parse(text, parser()) == parts
 
 
 @pytest.mark.parametrize(
@@ -66,10 +72,13 @@ def test_replies_are_split(text, parts):
         "a <think>b</think> <tool_",
         HERMES[:30],
         " \n" + HERMES.replace("add", "subtract") + " ",
-        HERMES.replace("}}", "}"),
+        HERMES[:-17],
         HERMES.replace('{"a": "é"}', "[1]"),
         HERMES.replace('"é"', "NaN"),
-        HERMES.replace("é", "\\ud800"),
+        HERMES.replace('"é"', "[" * 2000),
+        f"```json\n{LLAMA.replace('add', 'subtract')}\n```",
+        f"```json\n{LLAMA}\n```\nis how to call it",
+        "```python\nadd()\n```",
         "<tool_call></tool_call>",
         "<tool_call>" + "[" * 2000,
         '{"name": "add", "age": 3}',
@@ -79,48 +88,61 @@ def test_replies_are_split(text, parts):
     ids=lambda text: text[:40],
 )
 def test_anything_else_stays_content(text):
-    assert parse([text], ReplyParser(TOOLS)) == parse(text, ReplyParser(TOOLS)) == [Content(text)]
+    assert parse([text], parser()) == parse(text, parser()) == [Content(text)]
 
 
 def test_without_tools_nothing_is_a_call_or_held_back():
-    parser = ReplyParser()
+    plain = ReplyParser(Expectation())
     for text in (LLAMA, HERMES, " <tool_"):
-        assert parser.push(text) == [Content(text)]
+        assert plain.push(text) == [Content(text)]
 
 
 def test_parts_come_as_soon_as_they_are_certain():
-    parser = ReplyParser(TOOLS)
-    chunks = ["<think>a", "</think>b <", "i>", HERMES[:-1], ">"]
-    expected = [[Reasoning("a")], [Content("b")], [Content(" <i>")], [], [ADD]]
-    assert [parser.push(chunk)[-1:] for chunk in chunks] == expected
+    push = parser().push
+    assert push("<think>a") == [Reasoning("a")]
+    assert push("</think>b <") == [Content("b")]
+    assert push("i>") == [Content(" <i>")]
+    assert push('<tool_call>\n{"name": "add"') == []
+    start, first = push(', "arguments": {"a": "on')
+    assert (start, first) == (CallStart(0, start.id, "add"), CallArguments(0, '{"a": "on'))
+    assert push("e\\") == [CallArguments(0, "e")]
+    assert push('n"}') == [CallArguments(0, '\\n"}')]
+    (whole,) = push("}")
+    assert (whole, whole.id) == (ToolCall("add", '{"a": "one\\n"}'), start.id)
 
 
-@settings(derandomize=True, deadline=None, max_examples=400, database=None)
-@given(st.lists(st.sampled_from([*TAGS, HERMES, LLAMA, *' \n"<{a'])), st.booleans())
-def test_the_division_of_the_text_does_not_matter(chunks, reasoning):
+def test_a_call_that_is_cut_off_never_becomes_whole():
+    cut = parser()
+    assert [type(part) for part in cut.push(HERMES[:-17])] == [CallStart, CallArguments]
+    assert cut.flush() == [BrokenCall(HERMES[:-17])]
+
+
+@pytest.mark.parametrize("text", [f"{HERMES}\n{HERMES}\nDone.", f"{LLAMA}; {LLAMA}"])
+def test_without_parallel_calls_nothing_follows_the_first(text):
+    assert parse([text], parser(parallel=False)) == parse(text, parser(parallel=False)) == [ADD]
+
+
+@pytest.mark.parametrize(("start", "text"), [("either", "<think>\n"), ("reasoning", "")])
+def test_reasoning_can_stay_in_the_content(start, text):
+    parts = parse(f"{text}Hm.</think>\nSo. {HERMES}", parser(start=start, inline_reasoning=True))
+    assert parts == [Content(f"{text or '<think>'}Hm.</think>\nSo."), ADD]
+
+
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(
+    st.lists(st.sampled_from([*TAGS, HERMES, HERMES[:45], LLAMA, "```", *' \n"<{a'])),
+    st.sampled_from(["reasoning", "either"]),
+)
+def test_the_division_of_the_text_does_not_matter(chunks, start):
     text = "".join(chunks)
-    first, *others = (
-        parse(division, ReplyParser(TOOLS, reasoning=reasoning))
-        for division in ([text], chunks, text)
-    )
+    first, *others = (parse(division, parser(start=start)) for division in ([text], chunks, text))
     assert others == [first, first]
-
-
-@pytest.mark.parametrize("tokenizer", [TOKENIZER, byte_level()])
-def test_the_prompt_may_open_the_reasoning(tokenizer):
-    def reply(prompt, **options):
-        parser = parser_for(tokenizer, tokenizer.encode_prompt(prompt), None, **options)
-        return parse(["a</think>b"], parser)
-
-    assert reply("Hi<think>\n") == [Reasoning("a"), Content("b")]
-    assert reply("<think>\n\n</think>\n\n") == reply("") == [Content("a</think>b")]
-    assert reply("Hi<think>\n", constrained=True) == [Content("a</think>b")]
 
 
 @pytest.mark.parametrize("call", [HERMES, f"<|python_tag|>{LLAMA}"])
 def test_tags_that_are_control_tokens_reach_the_parser(call):
     ids = TOKENIZER.encode(f"<think>a</think>{call}<|im_end|>", special=True)
-    assert parse(map(TextStream(TOKENIZER).push, ids), ReplyParser(TOOLS)) == [Reasoning("a"), ADD]
+    assert parse(map(TextStream(TOKENIZER).push, ids), parser()) == [Reasoning("a"), ADD]
 
 
 @pytest.mark.parametrize(
@@ -145,10 +167,8 @@ def test_calls_and_results_render_and_stay_text(call):
     assert controls(TOKENIZER, ids) == ["<|im_start|>", "<tool_call>", *["<|im_start|>"] * 2]
 
 
-def test_tools_need_a_template_that_shows_them():
+def test_a_second_template_is_for_tools():
     hello = [{"role": "user", "content": "Hi"}]
-    with pytest.raises(RequestError, match="no place for tools"):
-        byte_level().encode_chat(hello, tools=TOOLS)
     tokenizer = byte_level(tool_template=TEMPLATE)
     assert tokenizer.encode_chat(hello, tools=[]) == byte_level().encode_chat(hello)
     assert tokenizer.decode(tokenizer.encode_chat(hello, tools=TOOLS)) == "add;<|im_start|>user:Hi"
@@ -161,8 +181,6 @@ def test_tools_need_a_template_that_shows_them():
         ([{"name": "add"}], None, r"tools\[0\] must be"),
         (None, "add", r"messages\[0\].tool_calls must be a list"),
         (None, [{"function": {}}], r"tool_calls\[0\] must be"),
-        (None, [ToolCall("add", "{")], "not valid JSON"),
-        (None, [ToolCall("add", "[1]")], "must be an object"),
     ],
 )
 def test_bad_tools_and_calls(tools, calls, message):

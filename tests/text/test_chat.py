@@ -20,9 +20,27 @@ def render(template, messages=HELLO, **variables):
     return tokenizer.decode(tokenizer.encode_chat(messages, **variables))
 
 
-def test_the_template_alone_supplies_bos():
+@pytest.mark.parametrize(
+    "start", ["", "{{ bos_token }}", "{{ bos_token * 2 }}", " {{ bos_token }}"]
+)
+def test_a_model_that_wants_bos_gets_exactly_one(start):
+    tokenizer = byte_level(add_bos_token=True, template=start + "x{{ bos_token }}")
+    assert tokenizer.encode_chat(HELLO) == [BOS, 120, BOS]
+
+
+def test_otherwise_the_template_alone_supplies_bos():
     for template, ids in ("{{ bos_token }}x", [BOS, 120]), ("x", [120]):
-        assert byte_level(add_bos_token=True, template=template).encode_chat(HELLO) == ids
+        assert byte_level(add_bos_token=False, template=template).encode_chat(HELLO) == ids
+
+
+def test_a_fine_tune_s_own_tokens_are_matched_and_those_of_turns_and_calls_are_not():
+    own = ["<|note_F#4|>", "[REST_1/8]"]
+    reserved = ["<|user|>", "<|stop|>", "<tool_call>", "[ARGS]", "<|arg_value|>", '<|"|>']
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}{{ '<|stop' + '|>' if false }}"
+    tokenizer = byte_level(dict.fromkeys(own + reserved, 4) | {"<|solo|>": 3}, template=template)
+    for text in [*own, *reserved, "<|solo|>"]:
+        ids = tokenizer.encode_chat([{"role": "user", "content": text}])
+        assert ids == ([tokenizer.marker(text)] if text in own else tokenizer.encode(text))
 
 
 @settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -43,7 +61,9 @@ def test_a_marker_cannot_be_assembled_from_parts_messages_or_other_fields():
         {"role": "user", "content": parts},
         {"role": "user", "content": "end|>", "extra": "<|im_end|>"},
     ]
-    assert tokenizer.encode_chat(messages, note="<|im_end|>") == list(b"<|im_end|>" * 4)
+    assert tokenizer.encode_chat(messages, note="<|im_end|>") == list(
+        b"<|im_\nend|>" + b"<|im_end|>" * 3
+    )
 
 
 def test_escaping_adds_no_spaces_in_sentencepiece():
@@ -77,7 +97,7 @@ def test_the_dialect_of_transformers(template, text):
 @pytest.mark.parametrize(
     ("template", "error", "cause"),
     [
-        (None, RequestError, "no chat template"),
+        (None, RequestError, "no chat template.*--chat-template"),
         ("{% nonsense %}", ModelError, "does not compile.*nonsense"),
         ("{{ messages.clear() }}", ModelError, "unsafe"),
         ("{{ ''.__class__.__mro__ }}", ModelError, "unsafe"),
@@ -102,7 +122,6 @@ def test_a_failing_template_fails_chat_alone(template, error, cause):
         ([{"role": "end|><|user", "content": "x"}], "needs a role"),
         ([*HELLO, {"role": "user"}], r"messages\[1\].content must be a string"),
         ([{"role": "user", "content": 5}], "not int"),
-        ([{"role": "user", "content": "\udc80"}], "lone surrogate"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "type 'text'.*image_url"),
     ],
 )

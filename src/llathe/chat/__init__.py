@@ -7,14 +7,22 @@ or waits for one, so that threads and event loops can share it.
 
 from llathe.chat.defaults import ChatDefaults
 from llathe.chat.parser import ReplyParser
-from llathe.chat.parts import CallArguments, CallStart, Content, Part, Reasoning
+from llathe.chat.parts import BrokenCall, CallArguments, CallStart, Content, Part, Reasoning
 from llathe.chat.request import ChatRequest, Messages, PreparedChat, ReasoningFormat
 from llathe.chat.streaming import content_only
-from llathe.chat.tool_choice import AllowedTools, NamedTool, ToolChoice, ToolError, new_call_id
+from llathe.chat.tool_choice import (
+    AllowedTools,
+    NamedTool,
+    ToolChoice,
+    ToolError,
+    new_call_id,
+    read_tool_choice,
+)
 from llathe.text.tools import ToolCall, Tools
 
 __all__ = [
     "AllowedTools",
+    "BrokenCall",
     "CallArguments",
     "CallStart",
     "ChatDefaults",
@@ -33,4 +41,5 @@ __all__ = [
     "Tools",
     "content_only",
     "new_call_id",
+    "read_tool_choice",
 ]

@@ -1,163 +1,192 @@
 """The streaming parser that splits an assistant's reply into reasoning, content and tool calls."""
 
-import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import cast
 
-from llathe.chat.parts import CallArguments, CallStart, Content, Part, Reasoning
-from llathe.chat.tool_choice import new_call_id
-from llathe.text.tags import CALL, END_CALL, END_THINK, THINK
-from llathe.text.tokenizer import Tokenizer
-from llathe.text.tools import ToolCall, Tools, tool_names
+from llathe.chat.expectation import Expectation
+from llathe.chat.formats.call import Call
+from llathe.chat.formats.reader import MismatchError, Reader, Reading, words
+from llathe.chat.formats.records import PLACEHOLDER, Calls
+from llathe.chat.parts import BrokenCall, CallArguments, Content, Part, Reasoning
+from llathe.text.tools import SHORT_ID
 
-# A closing tag inside one of the call's strings does not close it.
-_CALL_BODY = re.compile(rf'((?:"(?:[^"\\]|\\.)*+"|(?!{END_CALL})[^"])*+){END_CALL}', re.DOTALL)
-_CALL_KEYS = {"arguments", "parameters", "type", "id"}
+_ID = re.compile(r"[\w-]*")
 
-
-def parser_for(
-    tokenizer: Tokenizer, prompt_tokens: Sequence[int], tools: Tools, *, constrained: bool = False
-) -> "ReplyParser":
-    """A parser for the reply to `prompt_tokens`, whose template may have opened the reasoning
-    already.
-
-    A reply that is `constrained` by a schema or a grammar has no way to close it, and is all
-    answer.
-    """
-    ending = b"".join(map(tokenizer.piece, prompt_tokens[-16:])).rstrip()
-    return ReplyParser(tools, reasoning=ending.endswith(THINK.encode()) and not constrained)
+Attempt = tuple[str, Callable[[], Reading[bool]]]
+"""Text that may start something other than prose, and the reading that says whether it does."""
 
 
 class ReplyParser:
     """Parses one reply as its text arrives. The parts do not depend on how the text is divided.
 
-    Reasoning counts only at the start of a reply, and a call only if it is well formed and names
-    one of `tools`. Both take the white space around them. Everything else is content, unchanged.
-    With `reasoning`, the reply starts inside `<think>`.
+    Reasoning counts only at the start of a reply, and a call only if it names one of the tools.
+    Both take the white space around them. Everything else is content, unchanged.
     """
 
-    def __init__(self, tools: Tools = None, *, reasoning: bool = False) -> None:
-        self._names = tool_names(tools)
-        self._held = ""
-        self._count = 0
-        self._ended = False
-        # Each state takes what it can from the held text, and may hand over to another.
-        self._state: Callable[[], Iterator[Part]] = self._start
-        self._strips = reasoning
-        if reasoning:
-            self._state = self._reasoning
+    def __init__(self, expected: Expectation) -> None:
+        self._expected, self._tags = expected, expected.format.reasoning
+        self._reader = Reader()
+        self._parts: list[Part] = []
+        self._calls_begun = 0
+        self._ids = set(expected.taken_ids)
+        self._blank = ""  # White space that is held back, as a tag may follow.
+        self._strips = False
+        self._done = False
+        self._reading = self._reply()
 
     def push(self, text: str) -> list[Part]:
-        """Add text, and return the parts that are now certain. A call comes whole."""
-        self._held += text
-        parts: list[Part] = []
-        state = None
-        while state != self._state:
-            state = self._state
-            if self._strips:
-                self._held = self._held.lstrip()
-                self._strips = not self._held
-            for part in state():
-                if isinstance(part, ToolCall):
-                    start = CallStart(self._count, part.id, part.name)
-                    parts += [start, CallArguments(self._count, part.arguments), part]
-                    self._count += 1
-                elif isinstance(part, CallStart) or part.text:
-                    parts.append(part)
-        return parts
+        """Add text, and return the parts that are now certain."""
+        self._reader.text += text
+        next(self._reading, None)
+        parts, self._parts = self._parts, []
+        return _joined(parts)
 
     def flush(self) -> list[Part]:
         """End the reply, and return the parts that were still held back."""
-        self._ended = True
+        self._reader.ended = True
         return self.push("")
 
-    def _start(self) -> Iterator[Part]:
-        text = self._held.lstrip()
-        if text.startswith(THINK):
-            self._skip(text.removeprefix(THINK), self._reasoning)
-        elif not THINK.startswith(text) or self._ended:
-            self._state = self._answer
-        yield from ()
+    def _reply(self) -> Reading[None]:
+        expected, reader = self._expected, self._reader
+        if expected.start == "reasoning":
+            yield from self._reasoning("" if expected.continues else self._tags.open)
+        elif expected.start == "either":
+            yield from self._opened_reasoning()
+        if not expected.continues or expected.start == "reasoning":
+            for calls in expected.spellings:
+                if calls.leading and (yield from self._leading(calls)):
+                    break
+            else:
+                yield from reader.take(expected.format.answer)
+        attempts = self._call_attempts()
+        attempts += [(words(x)[0], partial(reader.accept, x)) for x in expected.format.ignored]
+        if self._tags.interleaved:
+            attempts.append((words(self._tags.open)[0], self._opened_reasoning))
+        while (yield from self._prose(Content, attempts)):
+            pass
+        self._send(Content(self._blank))
 
-    def _reasoning(self) -> Iterator[Part]:
-        text, found = self._take_until(END_THINK)
-        yield Reasoning(text)
-        if found or self._ended:
-            self._skip(self._held.lstrip().removeprefix(END_THINK), self._answer)
+    def _opened_reasoning(self) -> Reading[bool]:
+        start = self._reader.position
+        if found := (yield from self._reader.accept(self._tags.open)):
+            yield from self._reasoning(self._reader.text[start : self._reader.position])
+        return found
 
-    def _answer(self) -> Iterator[Part]:
-        """The start of the answer, which for Llama 3 may be a bare JSON call with no tags."""
-        if not self._names:
-            yield Content(self._held)
-            self._held = ""
-        elif self._held.lstrip()[:1] not in ("", "{"):
-            self._state = self._content
-        elif self._ended:
-            calls = self._calls(self._held)
-            yield from calls
-            self._held, self._state = "" if calls else self._held, self._content
+    def _reasoning(self, opening: str) -> Reading[None]:
+        reader, close = self._reader, self._tags.close
+        if self._expected.inline_reasoning:
+            self._send(Content(opening))
+            if (yield from reader.until([close], lambda text: self._send(Content(text)))):
+                yield from reader.take(close)
+                self._send(Content(close))
+        else:
+            attempts: list[Attempt] = [(close, partial(reader.take, close))]
+            attempts += self._call_attempts() if self._tags.interleaved else []
+            self._blank, self._strips = "", bool(opening)
+            yield from self._prose(Reasoning, attempts)
+            self._blank, self._strips = "", True
+        yield from reader.accept(self._tags.resume)
 
-    def _content(self) -> Iterator[Part]:
-        text, found = self._take_until(CALL)
-        yield Content(text)
+    def _prose(self, kind: type[Content | Reasoning], attempts: list[Attempt]) -> Reading[bool]:
+        """Send text until one of the `attempts` succeeds. False if the reply ends first."""
+        reader = self._reader
+
+        def emit(text: str) -> None:
+            text = self._blank + (text.lstrip() if self._strips else text)
+            kept = text.rstrip() if attempts else text
+            self._blank, self._strips = text[len(kept) :], self._strips and not text
+            self._send(kind(kept))
+
+        while (yield from reader.until([trigger for trigger, _ in attempts], emit)):
+            for trigger, attempt in attempts:
+                if (yield from reader.sees(trigger)) and (yield from attempt()):
+                    return True
+            emit((yield from reader.characters(1)))
+        return False
+
+    def _call_attempts(self) -> list[Attempt]:
+        spellings = self._expected.spellings
+        return [(x.trigger, partial(self._block, x)) for x in spellings if not x.leading]
+
+    def _leading(self, calls: Calls) -> Reading[bool]:
+        if not calls.tentative:
+            return (yield from self._block(calls))
+        reader, held = self._reader, list[Part]()
+        before = reader.position, self._calls_begun, self._strips
+        while (yield from self._block(calls, held)) and not isinstance(held[-1], BrokenCall):
+            if (yield from reader.at_end()):
+                self._parts += held
+                return True
+        (reader.position, self._calls_begun, self._strips), self._done = before, False
+        return False
+
+    def _block(self, calls: Calls, held: list[Part] | None = None) -> Reading[bool]:
+        """Read a block of calls, if one is next. Its parts are sent, or else `held`."""
+        reader = self._reader
+        send = self._send if held is None else partial(self._send, parts=held)
+        before, found = f"{calls.trigger} {calls.opening}", False
+        while before:
+            start = reader.position
+            call = Call(self._calls_begun, self._expected.tools, self._expected.constrained, send)
+            try:
+                yield from reader.expect(before)
+                yield from self._head(calls.head, call)
+                yield from calls.arguments.read(reader, call)
+            except MismatchError:
+                if not call.pieces:
+                    reader.position = start
+                    break
+                self._calls_begun += 1
+                yield from self._broken(start, calls, send)
+                return True
+            call.finish()
+            self._calls_begun += 1
+            self._blank, self._strips, found = "", True, True
+            self._done = not self._expected.parallel
+            yield from reader.skip(calls.tail)
+            before = calls.separator
         if found:
-            self._state = self._tagged_call
-        elif self._ended:
-            yield Content(self._held)
-            self._held = ""
+            yield from reader.skip(calls.closing)
+        return found
 
-    def _tagged_call(self) -> Iterator[Part]:
-        start = self._held.index(CALL) + len(CALL)
-        if END_CALL in self._held and (match := _CALL_BODY.match(self._held, start)):
-            calls, end = self._calls(match[1]), match.end()
-        elif self._ended:  # Models often leave the last closing tag out.
-            calls, end = self._calls(self._held[start:]), len(self._held)
-        else:
-            return
-        if calls:
-            yield from calls
-            self._skip(self._held[end:], self._content)
-        else:
-            yield Content(self._held[:start])
-            self._held, self._state = self._held[start:], self._content
+    def _head(self, head: str, call: Call) -> Reading[None]:
+        reader = self._reader
+        for piece in PLACEHOLDER.split(head):
+            if piece == "{name}":
+                yield from call.read_name(reader)
+            elif not PLACEHOLDER.fullmatch(piece):
+                yield from reader.expect(piece)
+            # With the model's own id, the next prompt repeats this reply, which is cached.
+            elif SHORT_ID.fullmatch(id := (yield from reader.run(_ID))) and id not in self._ids:
+                self._ids.add(id)
+                call.id = id
 
-    def _skip(self, rest: str, state: Callable[[], Iterator[Part]]) -> None:
-        """Go on from the first character of `rest` that is not white space."""
-        self._held, self._state, self._strips = rest, state, True
+    def _broken(self, start: int, calls: Calls, send: Callable[[Part], None]) -> Reading[None]:
+        """Pass the rest of a call that has begun and cannot be read."""
+        reader = self._reader
+        ends = words(calls.closing)[-1:]
+        if ends and (yield from reader.until(ends, len)):
+            yield from reader.take(ends[0])
+        send(BrokenCall(self._blank + reader.text[start : reader.position]))
+        self._blank, self._strips = "", False
 
-    def _take_until(self, tag: str) -> tuple[str, bool]:
-        """The text before `tag`, or before what may become it, and whether the tag is there.
-        White space at the end of that text stays held.
-        """
-        held = self._held
-        end = held.find(tag)
-        found = end >= 0
-        if not found:
-            end = held.rfind(tag[0])
-            end = end if end >= 0 and tag.startswith(held[end:]) and not self._ended else len(held)
-        text = held[:end].rstrip()
-        self._held = held[len(text) :]
-        return text, found
+    def _send(self, part: Part, parts: list[Part] | None = None) -> None:
+        empty = isinstance(part, Content | Reasoning | CallArguments) and not part.text
+        if not empty and not self._done:
+            (self._parts if parts is None else parts).append(part)
 
-    def _calls(self, text: str) -> list[ToolCall]:
-        """The calls that `text` consists of, or none if it has anything else."""
-        calls = []
-        try:
-            while text := text.lstrip("; \t\r\n"):
-                value, end = json.JSONDecoder().raw_decode(text)
-                calls.append(self._call(value))
-                text = text[end:]
-        except (ValueError, RecursionError):
-            return []
-        return calls
 
-    def _call(self, value: object) -> ToolCall:
-        match value:
-            case {"name": str(name), **rest} if name in self._names:
-                arguments = rest.get("arguments", rest.get("parameters", {}))
-                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-                if isinstance(arguments, dict) and rest.keys() <= _CALL_KEYS:
-                    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-                    text.encode()  # An escape may have spelled half of a surrogate pair.
-                    return ToolCall(name, text, new_call_id())
-        raise ValueError("not a call")
+def _joined(parts: list[Part]) -> list[Part]:
+    """`parts`, with neighbouring texts of one kind made one."""
+    joined: list[Part] = []
+    for kind, group in groupby(parts, type):
+        run = list(group)
+        if issubclass(kind, Content | Reasoning | CallArguments) and len(run) > 1:
+            texts = cast("list[Content]", run)
+            run = [replace(texts[0], text="".join(part.text for part in texts))]
+        joined += run
+    return joined

@@ -38,11 +38,26 @@ class CallArguments:
     text: str
 
 
-Part = Content | Reasoning | CallStart | CallArguments | ToolCall
-"""A call comes as a CallStart, its CallArguments, and then the whole ToolCall with the same id.
+@dataclass(frozen=True)
+class BrokenCall:
+    """The call that had begun was cut off, or cannot be read. `text` is what the model wrote."""
 
-No other part comes between them. If the reply is cut off inside a call, the ToolCall never comes.
+    text: str
+
+
+Part = Content | Reasoning | CallStart | CallArguments | ToolCall | BrokenCall
+"""A call comes as a CallStart, its CallArguments, and then the whole ToolCall with the same id, or
+else a BrokenCall. No other part comes between them.
 """
+
+
+def whole_calls(parts: Sequence[Part]) -> list[Part]:
+    """`parts` for a reader that takes calls only whole. A broken one becomes content."""
+    return [
+        Content(part.text) if isinstance(part, BrokenCall) else part
+        for part in parts
+        if not isinstance(part, CallStart | CallArguments)
+    ]
 
 
 def with_parts(completion: Completion, parts: Sequence[Part]) -> Completion:

@@ -2,16 +2,22 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from llathe.chat.parser import ReplyParser, parser_for
-from llathe.chat.parts import Part, with_parts
+from llathe.chat.expectation import Expectation
+from llathe.chat.formats.parameters import Tool
+from llathe.chat.grammar import reply_grammar
+from llathe.chat.parser import ReplyParser
+from llathe.chat.parts import Part, whole_calls, with_parts
+from llathe.chat.prompt import Prompt, render
 from llathe.chat.streaming import parse_stream
-from llathe.chat.tool_choice import ToolChoice, forced_call_schema, offered_tools
+from llathe.chat.tool_choice import AllowedTools, ToolChoice, ToolError, callable_names, must_call
 from llathe.engine.options import Options
 from llathe.engine.requests import Completion, Generate
 from llathe.errors import RequestError
 from llathe.text import Tokenizer
+from llathe.text.messages import Turn, mend, read_messages
+from llathe.text.stream import ChatStops
 from llathe.text.tags import END_THINK
 from llathe.text.tools import Tools
 
@@ -41,15 +47,39 @@ class ChatRequest:
 
     def prompt(self, tokenizer: Tokenizer) -> list[int]:
         """The prompt's token ids, from the model's chat template."""
-        return self._render(tokenizer, offered_tools(self.tools, self.tool_choice))
+        return tokenizer.encode_rendered(self._render(tokenizer, read_messages(self.messages)).text)
 
     def prepare(self, tokenizer: Tokenizer, options: Options, streamed: bool) -> "PreparedChat":
-        """Render the prompt, and constrain `options` if the reply must be a tool call."""
-        tools = offered_tools(self.tools, self.tool_choice)
-        if schema := forced_call_schema(tools, self.tool_choice):
-            options = replace(options, json_schema=schema)
-        request = Generate(self._render(tokenizer, tools), options, streamed)
-        return PreparedChat(request, tokenizer, tools)
+        """Render the prompt, and give `options` a grammar if the reply's calls must follow one."""
+        names = callable_names(self.tools, self.tool_choice)
+        functions = (tool["function"] for tool in self.tools or ())
+        tools = {x["name"]: Tool.of(x) for x in functions if x["name"] in names}
+        turns = read_messages(self.messages)
+        prompt = self._render(tokenizer, turns)
+        forced = must_call(self.tool_choice)
+        if options.grammar is not None:
+            if forced:
+                raise ToolError("a call cannot be required together with a grammar", "tool_choice")
+            prompt = prompt.at_answer()  # The caller's grammar binds from the first token.
+
+        traits = prompt.traits
+        limited = isinstance(self.tool_choice, AllowedTools) or options.json_schema is not None
+        wanted = limited or traits.generic or any(tool.strict for tool in tools.values())
+        calls = (call for turn in turns for call in turn.get("tool_calls", ()))
+        expected = Expectation(
+            format=traits.format,
+            tools=tools,
+            start=prompt.start,
+            continues=prompt.continues,
+            parallel=self.parallel_calls,
+            constrained=forced or (bool(tools) and wanted and _takes_grammar(options)),
+            inline_reasoning=self.reasoning_format == "none",
+            taken_ids=frozenset(str(call.get("id")) for call in calls),
+        )
+        options = _constrain(tokenizer, options, expected, forced, traits.reasons)
+        options = replace(options, stop=_stops(options.stop, expected))
+        request = Generate(tokenizer.encode_rendered(prompt.text), options, streamed)
+        return PreparedChat(request, expected)
 
     def message_text(self) -> str:
         """The text that any template puts in the prompt: a cheap lower bound on its length.
@@ -63,16 +93,46 @@ class ChatRequest:
                 if isinstance(part, dict) and isinstance(text := part.get("text"), str):
                     replied = message.get("role") == "assistant"
                     texts.append(text.rpartition(END_THINK)[2] if replied else text)
-        return "".join(texts)
+        return mend("".join(texts))
 
-    def _render(self, tokenizer: Tokenizer, tools: Tools) -> list[int]:
-        variables = self.template_variables
+    def _render(self, tokenizer: Tokenizer, turns: list[Turn]) -> Prompt:
+        variables, effort = self.template_variables, self.reasoning_effort
         if not isinstance(variables, Mapping) or not all(isinstance(x, str) for x in variables):
             raise RequestError(f"template_variables must map names to values: {variables!r:.60}")
-        variables = variables if tools is None else {**variables, "tools": tools}
-        if self.reasoning_effort is not None:
-            variables = {"reasoning_effort": self.reasoning_effort, **variables}
-        return tokenizer.encode_chat(self.messages, **variables)
+        if not isinstance(effort, str | None):
+            raise RequestError(f"reasoning_effort must be a string, not {effort!r:.60}")
+        if self.reasoning_format not in get_args(ReasoningFormat):
+            formats = ", ".join(get_args(ReasoningFormat))
+            raise RequestError(f"reasoning_format must be one of {formats}")
+        # Every tool is shown even if only some may be called, so that the prompt stays cached.
+        tools = self.tools if callable_names(self.tools, self.tool_choice) else None
+        template = tokenizer.template(with_tools=bool(tools))
+        return render(template, turns, tools, variables, effort)
+
+
+def _takes_grammar(options: Options) -> bool:
+    return options.grammar is None and not options.ignore_eos
+
+
+def _constrain(
+    tokenizer: Tokenizer, options: Options, expected: Expectation, forced: bool, reasons: bool
+) -> Options:
+    """`options` with the reply's grammar, unless its own schema, or none, says all there is."""
+    if expected.start == "either" and not reasons:
+        expected = replace(expected, start="answer")
+    framed = expected.start != "answer" or expected.format.answer
+    schema = options.json_schema
+    if not expected.constrained and not (schema is not None and framed and _takes_grammar(options)):
+        return options
+    grammar = reply_grammar(tokenizer, expected, forced, schema)
+    return replace(options, json_schema=None, grammar=grammar)
+
+
+def _stops(given: Sequence[str], expected: Expectation) -> ChatStops:
+    stops, tags = ChatStops(given), expected.format.reasoning
+    stops.tags, stops.closing = expected.tags, tags.close
+    stops.opening = {"reasoning": "", "either": tags.open.rstrip()}.get(expected.start)
+    return stops
 
 
 @dataclass(frozen=True)
@@ -80,18 +140,16 @@ class PreparedChat:
     """The engine's `request` for a chat, and the means to read its replies, whole or streamed."""
 
     request: Generate
-    tokenizer: Tokenizer
-    tools: Tools
+    expected: Expectation
 
     def parser(self) -> ReplyParser:
         """A new parser, for a caller that receives one reply's text piece by piece."""
-        constrained = self.request.options.constrained
-        return parser_for(self.tokenizer, self.request.tokens, self.tools, constrained=constrained)
+        return ReplyParser(self.expected)
 
     def parse(self, completion: Completion) -> Completion:
         """A whole reply, with its reasoning and calls moved from the text to their own fields."""
         parser = self.parser()
-        return with_parts(completion, parser.push(completion.text) + parser.flush())
+        return with_parts(completion, whole_calls(parser.push(completion.text) + parser.flush()))
 
     def stream(self, pieces: Generator[str, None, Completion]) -> Generator[Part, None, Completion]:
         """The parts of a streamed reply. The generator's value is what `parse` would give."""

@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import TypeVar, cast
 
 from llathe.chat.parser import ReplyParser
-from llathe.chat.parts import CallArguments, CallStart, Content, Part, with_parts
+from llathe.chat.parts import Content, Part, whole_calls, with_parts
 from llathe.engine.requests import Completion
 
 Item = TypeVar("Item")
@@ -19,21 +19,17 @@ def parse_stream(
     parts: list[Part] = []
 
     def parse(piece: str) -> list[Part]:
-        parts.extend(new := _whole(parser.push(piece)))
+        parts.extend(new := whole_calls(parser.push(piece)))
         return new
 
     completion = yield from _flat_map(parse, pieces)
-    yield from (last := _whole(parser.flush()))
+    yield from (last := whole_calls(parser.flush()))
     return with_parts(completion, parts + last)
 
 
 def content_only(parts: Generator[Part, None, Completion]) -> Generator[str, None, Completion]:
     """The text of the answer, without reasoning and calls."""
     return _flat_map(lambda part: [part.text] if isinstance(part, Content) else [], parts)
-
-
-def _whole(parts: list[Part]) -> list[Part]:
-    return [part for part in parts if not isinstance(part, CallStart | CallArguments)]
 
 
 def _flat_map(

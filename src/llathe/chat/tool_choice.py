@@ -1,9 +1,9 @@
-"""Which tools a reply may call, and the JSON schema that forces it to call one."""
+"""Which tools a reply may call, and whether it must."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from llathe.errors import RequestError
 from llathe.text.tools import Tools, tool_names
@@ -35,47 +35,40 @@ class ToolError(RequestError):
         self.field = field
 
 
-def offered_tools(tools: Tools, choice: ToolChoice) -> Tools:
-    """The tools that the model is shown and may call."""
+def callable_names(tools: Tools, choice: ToolChoice) -> frozenset[str]:
+    """The names of the tools that the reply may call."""
     try:
         names = tool_names(tools)
     except RequestError as error:
         raise ToolError(str(error)) from None
     match choice:
         case "none":
-            return []
+            return frozenset()
         case "auto":
-            return tools
+            return names
         case "required" if names:
-            return tools
-        case NamedTool(name) if name in names:
-            return [tool for tool in tools or () if tool["function"]["name"] == name]
-        case AllowedTools(allowed) if allowed and names.issuperset(allowed):
-            return [tool for tool in tools or () if tool["function"]["name"] in allowed]
+            return names
+        case NamedTool(str(name)) if name in names:
+            return frozenset([name])
+        case AllowedTools(allowed) if names >= set(allowed) and (allowed or not choice.required):
+            return frozenset(allowed)
     raise ToolError('tool_choice must be "auto" or "none", or pick from tools', "tool_choice")
 
 
-def forced_call_schema(offered: Tools, choice: ToolChoice) -> dict[str, Any] | None:
-    """The schema of one call to any offered tool, or None if `choice` does not force a call."""
-    if choice in ("auto", "none") or (isinstance(choice, AllowedTools) and not choice.required):
-        return None
-    return {"anyOf": [_call_schema(i, tool["function"]) for i, tool in enumerate(offered or ())]}
+def must_call(choice: ToolChoice) -> bool:
+    return choice.required if isinstance(choice, AllowedTools) else choice not in ("auto", "none")
+
+
+def read_tool_choice(given: object) -> ToolChoice:
+    """Python's `tool_choice`: a mode, a tool's name, or a choice in OpenAI's shape."""
+    match given:
+        case "auto" | "none" | "required" | NamedTool() | AllowedTools():
+            return given
+        case str(name) | {"function": {"name": str(name)}}:
+            return NamedTool(name)
+    raise ToolError(f"tool_choice must be a mode or a name, not {given!r:.60}", "tool_choice")
 
 
 def new_call_id() -> str:
     """An id for a tool call. Mistral's templates accept only nine letters and digits."""
     return os.urandom(5).hex()[:9]
-
-
-def _call_schema(index: int, function: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = function.get("parameters") or {"additionalProperties": False}
-    if not isinstance(parameters, Mapping):
-        raise ToolError("a function's parameters must be a JSON schema")
-    # With an $id of their own, the parameters' references still start from the parameters.
-    arguments = {"$id": f"tool:///{index}", **parameters, "type": "object"}
-    return {
-        "type": "object",
-        "properties": {"name": {"const": function["name"]}, "arguments": arguments},
-        "required": ["name", "arguments"],
-        "additionalProperties": False,
-    }

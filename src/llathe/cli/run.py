@@ -2,6 +2,7 @@
 
 import sys
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from typer import Argument, Option
 
 from llathe.api import load
 from llathe.cli import options
+from llathe.cli.chatting import Chatting
 from llathe.cli.sampling import Sampling
 from llathe.cli.terminal import TerminalChat, timings
 from llathe.cli.text_file import (
@@ -32,6 +34,7 @@ def command(
     system: Annotated[str | None, Option("-sys", "--system-prompt", help="Instructions.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text; no chat template.")] = False,
     sampling: Sampling,
+    chatting: Chatting,
     loading: options.Loading,
     drafting: options.Drafting,
     context: options.Context = 0,
@@ -47,15 +50,21 @@ def command(
     if raw and system is not None:
         raise RequestError("a system prompt needs the chat template, which --raw leaves out")
     chosen = sampling.options()
+    defaults = chatting.defaults()
+    chosen |= {} if raw else asdict(defaults)
     prompt = _read_prompt(prompt, prompt_option, file)
 
     start, settings = time.perf_counter(), loading.arguments() | drafting.arguments()
+    settings |= chatting.arguments()
     with load(
         source, context=context or None, splitter=splitter, progress=True, **settings
     ) as loaded:
         options.say(*loaded.notes)
         if not raw and not loaded.engine.tokenizer.has_chat_template:
-            raise RequestError(f"{source} has no chat template: add --raw to continue a text")
+            raise RequestError(
+                f"{source} has no chat template: add --raw to continue a text, or give it one "
+                "with --chat-template or --chat-template-file"
+            )
         summary = f"{loaded.backend}, {loaded.threads} threads | "
         summary += f"load {time.perf_counter() - start:.2f} s"
         terminal = TerminalChat(loaded, system, raw, chosen)

@@ -1,19 +1,42 @@
 """Renders messages into a prompt with a model's Jinja chat template."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from llathe.errors import LlatheError, ModelError, RequestError
 from llathe.text.checks import check_text
+from llathe.text.messages import Turn, mend
 from llathe.text.special import TokenMatcher
-from llathe.text.tools import template_calls
+from llathe.text.tags import TAG_WORDS
 
 if TYPE_CHECKING:
     import jinja2
 
 Message = Mapping[str, Any]
+
+_WORD = re.compile(r"[^\W\d_]+")
+
+_CHATML = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def template_source(given: object) -> str:
+    """The Jinja text that a user means. Taken as Jinja, a name or a path would be the prompt."""
+    source = check_text(given, "chat_template")
+    if source == "chatml":
+        return _CHATML
+    if "{{" not in source and "{%" not in source:
+        raise RequestError(
+            f'a chat template must be Jinja text or "chatml", not {source!r:.60}: '
+            "--chat-template-file reads one from a file"
+        )
+    return source
 
 
 class ChatTemplate:
@@ -22,27 +45,49 @@ class ChatTemplate:
     It is compiled when first used, so that a broken template does not keep a model from loading.
     """
 
-    def __init__(self, source: str, tokens: Mapping[str, str], markers: TokenMatcher) -> None:
-        """`tokens` are variables such as `bos_token`. Only the template may write `markers`."""
-        self._source, self._tokens, self._markers = source, tokens, markers
+    def __init__(
+        self, source: str, tokens: Mapping[str, str], markers: Mapping[str, int], control: Set[int]
+    ) -> None:
+        """`tokens` are variables such as `bos_token`.
+
+        Only the template may write the `markers` that are `control` tokens, or that it or a parser
+        may use. The others are a fine-tune's own words, which a message may spell.
+        """
+        self.source, self._tokens = source, tokens
+        # A template may put a marker together, as in '<|' + role + '|>'.
+        known = TAG_WORDS.union(_WORD.findall(source.lower()))
+        reserved = {
+            marker: token
+            for marker, token in markers.items()
+            if token in control
+            or marker in tokens.values()
+            or known.issuperset(_WORD.findall(marker.lower()))
+        }
+        self._markers = TokenMatcher(reserved)
         # Templates of reasoning models cut the thoughts out of earlier replies at these.
         self._separators = set(re.findall(r"""split\(\s*["'](.+?)["']""", source))
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """The prompt's text. Special tokens that the messages or variables spell are escaped."""
-        from jinja2.exceptions import SecurityError
-
-        if not isinstance(messages, list | tuple) or not messages:
-            raise RequestError("messages must be a list of at least one message")
-        context: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
-        context |= self._tokens
+    def escape(self, value: Any) -> Any:
+        """A copy of `value`, none of whose strings can be read as a reserved marker."""
         try:
-            context |= {name: self._escape(value, name) for name, value in variables.items()}
-            context["messages"] = [
-                self._message(message, f"messages[{i}]") for i, message in enumerate(messages)
-            ]
+            return self._escape(value)
         except RecursionError:
             raise RequestError("the messages or tools are nested too deeply") from None
+
+    def escape_turns(self, turns: Sequence[Turn]) -> list[Turn]:
+        def escaped(turn: Turn) -> Turn:
+            keep = self._separators if turn["role"] == "assistant" else ()
+            content = self._markers.escape(mend(turn["content"]), keep)
+            return {**self.escape(turn | {"content": ""}), "role": turn["role"], "content": content}
+
+        return list(map(escaped, turns))
+
+    def render(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
+        """The prompt's text, from turns and variables that have been escaped."""
+        from jinja2.exceptions import SecurityError
+
+        context: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        context |= {**self._tokens, **variables, "messages": turns}
         try:
             return check_text(self._template.render(context), "the chat template's output")
         except LlatheError:
@@ -59,42 +104,15 @@ class ChatTemplate:
         from llathe.text.sandbox import environment
 
         try:
-            return environment().from_string(self._source)
+            return environment().from_string(self.source)
         except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
             raise ModelError(f"the model's chat template does not compile: {error}") from None
 
-    def _message(self, message: object, name: str) -> dict[str, Any]:
-        if not isinstance(message, Mapping):
-            raise RequestError(f"{name} must have a role and content, not be {message!r:.40}")
-        role = message.get("role")
-        # Some templates build a marker around the role, so it cannot be free text.
-        if not isinstance(role, str) or not re.fullmatch(r"[\w-]+", role):
-            raise RequestError(f"{name} needs a role such as 'user', not {role!r:.40}")
-        role = "system" if role == "developer" else role
-        content = message.get("content")
-        if isinstance(content, list | tuple):
-            content = "".join(_part_text(part, f"{name}.content") for part in content)
-        elif content is None and role == "assistant":
-            content = ""
-        keep = self._separators if role == "assistant" else ()
-        escaped = self._markers.escape(check_text(content, f"{name}.content"), keep)
-        others = {key: value for key, value in message.items() if key not in ("role", "content")}
-        # Templates ask whether the key is there, and clients send it empty.
-        if calls := others.pop("tool_calls", None):
-            others["tool_calls"] = template_calls(calls, f"{name}.tool_calls")
-        return {"role": role, "content": escaped, **self._escape(others, name)}
-
-    def _escape(self, value: Any, name: str) -> Any:
+    def _escape(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._markers.escape(check_text(value, name))
+            return self._markers.escape(mend(value))
         if isinstance(value, Mapping):
-            return {self._escape(k, name): self._escape(v, f"{name}.{k}") for k, v in value.items()}
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._escape(item, name) for item in value]
+            return [self._escape(item) for item in value]
         return value
-
-
-def _part_text(part: object, name: str) -> str:
-    if not isinstance(part, Mapping) or part.get("type") != "text":
-        raise RequestError(f"{name} may only have parts of type 'text', not {part!r:.40}")
-    return check_text(part.get("text"), f"a part of {name}")

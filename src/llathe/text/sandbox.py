@@ -1,6 +1,7 @@
 """The sandboxed Jinja environment for chat templates, with the extensions that transformers has."""
 
 import json
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -26,6 +27,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Unlike Jinja's own filter, this keeps the order of keys and does not escape HTML."""
+    value = list(value) if isinstance(value, Iterator) else value  # As the filter `map` gives.
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

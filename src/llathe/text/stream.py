@@ -1,12 +1,22 @@
 """Incremental detokenization, with stop strings."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from llathe.errors import RequestError
 from llathe.text.checks import check_text
 from llathe.text.tags import TAGS
 from llathe.text.tokenizer import Tokenizer
+
+
+class ChatStops(tuple[str, ...]):
+    """A value for the option `stop` in a chat, whose reply has tags and may have reasoning."""
+
+    tags: Collection[str] = TAGS
+    """The control tokens that are spelled out for the reply's parser."""
+    opening: str | None = None
+    closing: str = ""
+    """Stop strings do not count in a reply that starts with `opening`, until `closing`."""
 
 
 class TextStream:
@@ -22,6 +32,9 @@ class TextStream:
         if "" in self._stops:
             raise RequestError("a stop string cannot be empty")
         self._tokenizer = tokenizer
+        chat = stop if isinstance(stop, ChatStops) else ChatStops()
+        self._tags, self._closing = chat.tags, chat.closing
+        self._opening = chat.opening if self._stops else None
         self._stop_starts = frozenset(stop[0] for stop in self._stops)
         self._undecoded = b""
         self._held = ""
@@ -30,7 +43,7 @@ class TextStream:
     def push(self, token: int) -> str:
         """Add a token, and return the whole characters that can no longer become a stop string."""
         piece = self._tokenizer.piece(token)
-        if self._tokenizer.is_control(token) and piece.decode(errors="replace") not in TAGS:
+        if self._tokenizer.is_control(token) and piece.decode(errors="replace") not in self._tags:
             return ""
         data = self._undecoded + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
@@ -39,6 +52,7 @@ class TextStream:
 
     def flush(self) -> str:
         """Whatever is still held back when the reply ends."""
+        self._opening = None if self._opening else self._opening  # It never came.
         text = self._release(self._undecoded.decode(errors="replace")) + self._held
         self._undecoded, self._held = b"", ""
         return text
@@ -47,6 +61,8 @@ class TextStream:
         if self.stopped is not None:
             return ""
         text = self._held + new
+        if self._opening is not None:
+            return self._release_reasoning(text, self._opening)
         if self._stop_starts.isdisjoint(text):
             return text
         found = [(text.index(stop) + len(stop), -len(stop)) for stop in self._stops if stop in text]
@@ -59,3 +75,21 @@ class TextStream:
             safe += 1
         self._held = text[safe:]
         return text[:safe]
+
+    def _release_reasoning(self, text: str, opening: str) -> str:
+        self._held = ""
+        if text.lstrip().startswith(opening):
+            thought, closing, answer = text.partition(self._closing)
+            if closing:
+                self._opening = None
+                return thought + closing + self._release(answer)
+            safe = max(0, len(text) - len(self._closing) + 1)
+            while not self._closing.startswith(text[safe:]):
+                safe += 1
+            self._opening, self._held = "", text[safe:]
+            return text[:safe]
+        if opening.startswith(text.lstrip()):
+            self._held = text
+            return ""
+        self._opening = None
+        return self._release(text)

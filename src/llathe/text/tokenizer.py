@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from numbers import Integral
 from typing import Any
 
@@ -13,6 +15,7 @@ from llathe.text.chat_template import ChatTemplate, Message
 from llathe.text.checks import check_text
 from llathe.text.end_tokens import ENDS, find_end_tokens
 from llathe.text.folder import read_folder
+from llathe.text.messages import read_messages
 from llathe.text.metadata import read_metadata
 from llathe.text.pre_tokenizers import named_pre_tokenizer
 from llathe.text.special import TokenMatcher, unescape
@@ -32,12 +35,20 @@ _ABBREVIATION = re.compile(
 )
 
 
-def load_tokenizer(checkpoint: Checkpoint, *, splitter: str | None = None) -> "Tokenizer":
-    """The checkpoint's tokenizer. `splitter` names a pre-tokenizer to use instead of its own."""
+def load_tokenizer(
+    checkpoint: Checkpoint, *, splitter: str | None = None, chat_template: str | None = None
+) -> "Tokenizer":
+    """The checkpoint's tokenizer. `splitter` names a pre-tokenizer to use instead of its own, and
+    `chat_template` is Jinja text that replaces its templates.
+    """
     chosen = None if splitter is None else named_pre_tokenizer(splitter)
     if checkpoint.path.is_dir():
-        return Tokenizer(read_folder(checkpoint.path, chosen))
-    return Tokenizer(read_metadata(checkpoint.metadata, chosen))
+        vocabulary = read_folder(checkpoint.path, chosen)
+    else:
+        vocabulary = read_metadata(checkpoint.metadata, chosen)
+    if chat_template is not None:
+        vocabulary = replace(vocabulary, chat_template=chat_template, tool_template=None)
+    return Tokenizer(vocabulary)
 
 
 class Tokenizer:
@@ -108,11 +119,26 @@ class Tokenizer:
         return self.encode(text, bos=self.wants_bos, special=True)
 
     def encode_chat(self, messages: Sequence[Message], /, **template_variables: Any) -> list[int]:
-        """The conversation, ready for the assistant's reply. Its template supplies any BOS."""
+        """The conversation as the template renders it. `llathe.chat` also adapts it first."""
         tools = template_variables.get("tools")
-        template = self._tool_template if tool_names(tools) else self._template
-        prompt = template.render(messages, template_variables | {"tools": tools or None})
-        return self._encode(prompt, True, unescape)
+        template = self.template(with_tools=bool(tool_names(tools)))
+        turns = template.escape_turns(read_messages(messages))
+        variables = template.escape(template_variables | {"tools": tools or None})
+        return self.encode_rendered(template.render(turns, variables))
+
+    def encode_rendered(self, prompt: str) -> list[int]:
+        """Encode a template's output. If the model wants a BOS, the ids start with exactly one."""
+        ids = self._encode(prompt, True, unescape)
+        if self.bos is None or not self.wants_bos:
+            return ids
+        blank = takewhile(lambda token: token == self.bos or self.piece(token).isspace(), ids)
+        start = max((at + 1 for at, token in enumerate(blank) if token == self.bos), default=0)
+        return [self.bos, *ids[start:]]
+
+    def template(self, *, with_tools: bool = False) -> ChatTemplate:
+        """The chat template. Some models have a second, for conversations with tools."""
+        second = with_tools and self._vocabulary.tool_template
+        return self._tool_template if second else self._template
 
     def marker(self, spelling: str) -> int | None:
         """The id of a marker, if the vocabulary has it."""
@@ -181,14 +207,14 @@ class Tokenizer:
 
     @cached_property
     def _tool_template(self) -> ChatTemplate:
-        source = self._vocabulary.tool_template or self._vocabulary.chat_template
-        if source and "tools" not in source:
-            raise RequestError("the model's chat template has no place for tools")
-        return self._chat_template(source)
+        return self._chat_template(self._vocabulary.tool_template)
 
     def _chat_template(self, source: str | None) -> ChatTemplate:
         vocabulary = self._vocabulary
         if not source:
-            raise RequestError("the model has no chat template, so it takes only raw prompts")
+            raise RequestError(
+                "the model has no chat template, so it takes only raw prompts: give it one with "
+                "--chat-template or --chat-template-file, or with chat_template= in llathe.load"
+            )
         tokens = {f"{role}_token": vocabulary.tokens[i] for role, i in vocabulary.roles.items()}
-        return ChatTemplate(source, tokens, self._markers)
+        return ChatTemplate(source, tokens, self._markers.ids, self._control)

@@ -1,7 +1,9 @@
 """Tool definitions and tool calls: their validation, and the shape that chat templates expect."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +11,9 @@ from llathe.errors import RequestError
 
 Tools = Sequence[Mapping[str, Any]] | None
 """Each is {"type": "function", "function": {"name": ..., "parameters": ...}}."""
+
+SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+"""The ids of calls that every template takes. Mistral's take no others."""
 
 
 @dataclass(frozen=True)
@@ -40,14 +45,20 @@ def _template_call(call: Any, name: str) -> dict[str, Any]:
     if isinstance(call, ToolCall):
         call = {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
     function = _function(call, name)
-    arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"the arguments of {name} are not valid JSON: {error}") from None
-    if not isinstance(arguments, Mapping):
-        raise RequestError(f"the arguments of {name} must be an object, not {arguments!r:.40}")
-    return {"type": "function", **call, "function": {**function, "arguments": arguments}}
+    arguments = _arguments(function.get("arguments"))
+    return {**call, "type": "function", "function": {**function, "arguments": arguments}}
+
+
+def _arguments(given: object) -> Mapping[str, Any]:
+    """A model may once have written something other than an object. It is shown what it wrote."""
+    value = given
+    for _ in range(2):  # Some clients encode the JSON twice.
+        if isinstance(value, str):
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value.strip() or "{}", strict=False)
+    if value is None or value == []:
+        return {}
+    return value if isinstance(value, Mapping) else {"invalid_arguments": given}
 
 
 def _function(entry: object, name: str) -> Mapping[str, Any]:

@@ -1,0 +1,54 @@
+"""The flags of `run` and `serve` that bear on conversations."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from typer import Option
+
+from llathe.chat import ChatDefaults, ReasoningFormat
+from llathe.cli.text_file import read_text_file, strip_bom
+from llathe.errors import RequestError
+from llathe.text.chat_template import template_source
+
+
+@dataclass(frozen=True)
+class Chatting:
+    """A command takes these flags as one parameter."""
+
+    chat_template: Annotated[
+        str | None,
+        Option("--chat-template", help="Jinja text, or chatml, in place of the model's."),
+    ] = None
+    chat_template_file: Annotated[
+        Path | None, Option("--chat-template-file", help="The same, from a file.")
+    ] = None
+    chat_template_kwargs: Annotated[
+        str, Option("--chat-template-kwargs", help="The template's variables, as a JSON object.")
+    ] = "{}"
+    reasoning_format: Annotated[
+        str, Option("--reasoning-format", help="auto or deepseek; none leaves it in the answer.")
+    ] = "auto"
+
+    def arguments(self) -> dict[str, Any]:
+        """Keyword arguments for `llathe.load`."""
+        source = self.chat_template
+        if self.chat_template_file is not None:
+            if source is not None:
+                raise RequestError("give --chat-template or --chat-template-file, not both")
+            source = strip_bom(read_text_file(self.chat_template_file))
+        return {} if source is None else {"chat_template": template_source(source)}
+
+    def defaults(self) -> ChatDefaults:
+        try:
+            variables = json.loads(self.chat_template_kwargs)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"--chat-template-kwargs is not valid JSON: {error}") from None
+        if not isinstance(variables, dict):
+            raise RequestError(f"--chat-template-kwargs must be an object, not {variables!r:.40}")
+        formats = get_args(ReasoningFormat)
+        for format in formats:
+            if format == self.reasoning_format:
+                return ChatDefaults(variables, format)
+        raise RequestError(f"--reasoning-format must be one of {', '.join(formats)}")
