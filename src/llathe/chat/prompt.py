@@ -46,8 +46,9 @@ class Prompt:
 
     def at_answer(self) -> "Prompt":
         """This prompt, taken on to where the answer's first word comes."""
-        prompt = self.without_reasoning()
-        frame = "" if self.continues and self.start == "answer" else self.traits.format.answer
+        prompt, frame = self.without_reasoning(), self.traits.format.answer
+        if not frame or (self.continues and self.start == "answer"):
+            return prompt
         return replace(prompt, text=prompt.text + frame, start="answer")
 
     def with_reasoning(self, text: str = "") -> "Prompt":

@@ -14,6 +14,7 @@ from llathe.chat.streaming import parse_stream
 from llathe.chat.tool_choice import AllowedTools, ToolChoice, ToolError, callable_names, must_call
 from llathe.engine.options import Options
 from llathe.engine.requests import Completion, Generate
+from llathe.engine.sampling.reasoning_budget import ReasoningMarks
 from llathe.errors import RequestError
 from llathe.text import Tokenizer
 from llathe.text.messages import Turn, mend, read_messages
@@ -77,7 +78,8 @@ class ChatRequest:
             taken_ids=frozenset(str(call.get("id")) for call in calls),
         )
         options = _constrain(tokenizer, options, expected, forced, traits.reasons)
-        options = replace(options, stop=_stops(options.stop, expected))
+        marks = _reasoning_marks(tokenizer, expected)
+        options = replace(options, stop=_stops(options.stop, expected), reasoning_marks=marks)
         request = Generate(tokenizer.encode_rendered(prompt.text), options, streamed)
         return PreparedChat(request, expected)
 
@@ -133,6 +135,18 @@ def _stops(given: Sequence[str], expected: Expectation) -> ChatStops:
     stops.tags, stops.closing = expected.tags, tags.close
     stops.opening = {"reasoning": "", "either": tags.open.rstrip()}.get(expected.start)
     return stops
+
+
+def _reasoning_marks(tokenizer: Tokenizer, expected: Expectation) -> ReasoningMarks | None:
+    """What the sampler needs to hold the reasoning to a budget."""
+    format, tags = expected.format, expected.format.reasoning
+    if expected.start == "answer" and not tags.interleaved:
+        return None
+    calling = [format.calls.trigger + format.calls.opening] if tags.interleaved else []
+    opening, closing, *exits = (
+        tokenizer.encode(text, special=True) for text in (tags.open, tags.close, *calling)
+    )
+    return ReasoningMarks(opening, closing, expected.start == "reasoning", tags.interleaved, exits)
 
 
 @dataclass(frozen=True)

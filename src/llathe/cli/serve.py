@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from llathe.cli import options
+from llathe.cli.chatting import Chatting
 from llathe.cli.text_file import read_text_file, strip_bom
 from llathe.engine.options import Options
 from llathe.errors import RequestError
@@ -60,6 +61,7 @@ def command(
     min_p: float = Options.min_p,
     repeat_penalty: float = Options.repeat_penalty,
     seed: Annotated[int, Option("-s", "--seed")] = Options.seed,
+    chatting: Chatting,
     loading: options.Loading,
     drafting: options.Drafting,
     context: options.Context = 0,
@@ -102,9 +104,17 @@ def command(
     if ray_address and not replicas:
         raise RequestError("--ray-address needs --replicas")
     settings = {"context": context or None, "cache_mib": cache_mib, "progress": True}
-    settings |= loading.arguments() | drafting.arguments()
+    settings |= loading.arguments() | drafting.arguments() | chatting.arguments()
     config = ServiceConfig(
-        source, chat_model, alias, splitter, settings, defaults, max_queue, warm_up
+        source,
+        chat_model,
+        alias,
+        splitter,
+        settings,
+        defaults,
+        max_queue,
+        warm_up,
+        chatting.defaults(),
     )
 
     with listen(host, port) as listener:
