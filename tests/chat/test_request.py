@@ -86,6 +86,15 @@ def test_a_schema_or_a_required_call_binds_from_the_end_of_the_thought(tokenizer
     assert chat.allows(f"Hm.\n</think>\n\n{ADD}") and not chat.allows("Hm.</think>No.")
 
 
+def test_a_model_that_opens_its_own_thought_may_do_so_before_a_schema():
+    template = JSON_CALLS + "{# It knows <think>. #}"
+    thinker, other = tokenizer_for(template, "<think>", "</think>"), tokenizer_for(template)
+    text, options = '<think>Hm.</think>\n{"sum": 2}', {"json_schema": SCHEMA}
+    chat = Chat(thinker, HELLO, options=options)
+    assert chat.allows(text) and chat.allows('{"sum": 2}')
+    assert not Chat(other, HELLO, options=options).allows(text)
+
+
 def test_a_caller_s_grammar_starts_after_an_empty_thought():
     chat = Chat(THINKING[0], HELLO, options={"grammar": 'root ::= "yes"'})
     assert chat.prompt.endswith("</think>") and chat.allows("yes")

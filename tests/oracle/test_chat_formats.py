@@ -95,6 +95,7 @@ def tokenizer(name):
     source = path.read_text("utf-8")
     format = traits_of(tokenizer_for(source).template()).format
     control = sorted(tag for tag in tags(format) if re.match(r"<[|｜]|\[|.*\|>", tag))  # noqa: RUF001
+    control += ["<think>", "</think>"] * ("<think>" in source)
     # With these two, <|end|> does not end a reply.
     control += ["<|call|>", "<|return|>"] * (format.name == "gpt-oss")
     return tokenizer_for(source, "</s>", *control, eos_token_id=tokenizer_for("", "</s>").size - 1)

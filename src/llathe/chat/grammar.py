@@ -26,7 +26,7 @@ def reply_grammar(
         else:
             replies.append(lark.sequence(lark.until(calls.trigger, tokenizer), rest))
     if not must_call and schema is not None:
-        replies.append(lark.sequence(SPACE, opening, lark.json_value(schema)))
+        replies.append(lark.sequence(opening, lark.json_value(schema)))
     elif not must_call:
         untagged = calls.leading and not format.answer
         replies.append(_NOT_A_CALL if untagged else lark.sequence(opening, lark.TEXT))
@@ -37,11 +37,11 @@ def reply_grammar(
         return lark.grammar(reply)
 
     tags = format.reasoning
-    thought = lark.sequence(lark.until(tags.close, tokenizer), lark.marker(tokenizer, tags.resume))
+    resume = lark.marker(tokenizer, tags.resume) if tags.resume else SPACE
+    thought = lark.sequence(lark.until(tags.close, tokenizer), resume)
     if expected.start == "either":
-        thought = lark.optional(
-            lark.sequence(SPACE, lark.marker(tokenizer, tags.open.rstrip()), thought)
-        )
+        opening = lark.marker(tokenizer, tags.open.rstrip())
+        thought = lark.optional(lark.sequence(SPACE, opening, thought))
     return lark.grammar(lark.sequence(thought, reply))
 
 

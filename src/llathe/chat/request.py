@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from llathe.chat.expectation import Expectation
 from llathe.chat.formats.parameters import Tool
+from llathe.chat.formats.reader import words
 from llathe.chat.grammar import reply_grammar
 from llathe.chat.parser import ReplyParser
 from llathe.chat.parts import Part, whole_calls, with_parts
@@ -120,7 +121,9 @@ def _constrain(
     tokenizer: Tokenizer, options: Options, expected: Expectation, forced: bool, reasons: bool
 ) -> Options:
     """`options` with the reply's grammar, unless its own schema, or none, says all there is."""
-    if expected.start == "either" and not reasons:
+    # A model that starts to reason unprompted has a token for it, and a template that knows it.
+    opening = tokenizer.marker(words(expected.format.reasoning.open)[0])
+    if expected.start == "either" and (opening is None or not reasons):
         expected = replace(expected, start="answer")
     framed = expected.start != "answer" or expected.format.answer
     schema = options.json_schema
