@@ -158,6 +158,7 @@ def test_healing_gives_way_by_default_and_is_refused_if_asked_for(clash):
         (1, {}, "a<r>bc", "a<r>bc"),
         (1, {"interleaved": True}, "a<r>bc<r>de", "a<r>b</r>c<r>d</r>e"),
         (3, {"opened": True, "exits": [b"{"]}, "a{bcd", "a{bcd"),
+        (2, {"opened": True, "exits": [b""]}, "abc", "ab</r>c"),
     ],
 )
 def test_reasoning_is_closed_at_its_budget(tokenizer, ids, budget, marks, wished, written):

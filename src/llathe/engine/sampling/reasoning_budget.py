@@ -61,7 +61,8 @@ class ReasoningBudget:
             return self
         marks, text = self.marks, self.recent + self.tokenizer.piece(token)
         if self.state == "reasoning":
-            if any(self._text(end).strip() in text for end in (marks.closing, *marks.exits)):
+            ends = (self._text(end).strip() for end in (marks.closing, *marks.exits))
+            if any(end and end in text for end in ends):
                 return replace(self, state="before" if marks.interleaved else "over", recent=b"")
         elif (opening := self._text(marks.opening).strip()) in text:
             return replace(self, state="reasoning", used=0, recent=b"")
