@@ -167,7 +167,7 @@ class Sampler:
         answer = [*self._answer[: len(tail)], *draft]
         if tokenizer and (tokens := healing_tokens(tokenizer, tail, answer)):
             return tokens
-        forced = self._budget and reduce(ReasoningBudget.after, draft, self._budget).forced
+        forced = reduce(ReasoningBudget.after, draft, self._budget).forced if self._budget else None
         return [] if forced is None else [forced]
 
     def _draw_ranked(self, logits: Floats, key: int, excludes: bool) -> int:
