@@ -19,6 +19,7 @@ from llathe.formats.quantize.convert import quantize_tensor
 from llathe.formats.tensor import F32, MXFP4, Tensor
 from llathe.text.vocabulary import TokenType
 
+EMBEDDINGS = "token_embd.weight"
 POOL_ROWS = 509
 """Matrices draw their rows from this many, so that few weights have to be made and quantized."""
 
@@ -111,16 +112,7 @@ class GptOssShape(Shape):
         return self.around(block | {"attn_sinks.weight": (self.heads,)})
 
     def metadata(self):
-        metadata = {k.replace("llama.", "gpt-oss."): v for k, v in super().metadata().items()}
-        return metadata | {
-            "general.architecture": "gpt-oss",
-            "gpt-oss.attention.key_length": self.head_size,
-            "gpt-oss.attention.value_length": self.head_size,
-            "gpt-oss.attention.sliding_window": 128,
-            "gpt-oss.expert_count": self.experts,
-            "gpt-oss.expert_used_count": self.experts_used,
-            "gpt-oss.expert_feed_forward_length": self.hidden,
-        }
+        return mixture_metadata(self, "gpt-oss") | {"gpt-oss.attention.sliding_window": 128}
 
     def quantized(self, checkpoint, mix):
         """As in the published files, experts are MXFP4 whatever the mix, and routers are F32."""
@@ -134,12 +126,55 @@ class GptOssShape(Shape):
         return replace(result, tensors=tensors)
 
 
+@dataclass(frozen=True)
+class Qwen3MoeShape(Shape):
+    """`hidden` is the width of one expert."""
+
+    head_size: int
+    experts: int
+    experts_used: int
+
+    def tensors(self):
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        block = {
+            "attn_norm": (self.width,),
+            "attn_q": (queries, self.width),
+            "attn_k": (keys, self.width),
+            "attn_v": (keys, self.width),
+            "attn_q_norm": (self.head_size,),
+            "attn_k_norm": (self.head_size,),
+            "attn_output": (self.width, queries),
+            "ffn_norm": (self.width,),
+            "ffn_gate_inp": (self.experts, self.width),
+            "ffn_gate_exps": (self.experts, self.hidden, self.width),
+            "ffn_up_exps": (self.experts, self.hidden, self.width),
+            "ffn_down_exps": (self.experts, self.width, self.hidden),
+        }
+        return self.around({f"{name}.weight": sizes for name, sizes in block.items()})
+
+    def metadata(self):
+        return mixture_metadata(self, "qwen3moe")
+
+
+def mixture_metadata(shape, family):
+    metadata = {k.replace("llama.", f"{family}."): v for k, v in Shape.metadata(shape).items()}
+    return metadata | {
+        "general.architecture": family,
+        f"{family}.attention.key_length": shape.head_size,
+        f"{family}.attention.value_length": shape.head_size,
+        f"{family}.expert_count": shape.experts,
+        f"{family}.expert_used_count": shape.experts_used,
+        f"{family}.expert_feed_forward_length": shape.hidden,
+    }
+
+
 SHAPES = {
     "tiny": Shape(2, 256, 512, 4, 2, 512),
     "1b": Shape(16, 2048, 8192, 32, 8, 128256),  # Llama 3.2 1B, with an output matrix of its own
     "7b": Shape(32, 4096, 11008, 32, 32, 32016),  # Code Llama 7B
     "8b": Shape(32, 4096, 14336, 32, 8, 128256),  # Llama 3.1 8B
     "gpt-oss-20b": GptOssShape(24, 2880, 2880, 64, 8, 201088, 64, 32, 4),
+    "qwen3-30b-a3b": Qwen3MoeShape(48, 2048, 768, 32, 4, 151936, 128, 128, 8),
 }
 
 
@@ -149,15 +184,18 @@ def random_checkpoint(shape, mix):
     def noise(name, sizes):
         def rows(start, stop):
             values = rng.standard_normal((stop - start, sizes[-1]), np.float32)
-            return (values * sizes[-1] ** -0.5 + name.endswith("_norm.weight")).view(np.uint8)
+            # Embeddings that outweigh what the layers add give each token experts of its own.
+            scale = 1 if name == EMBEDDINGS else sizes[-1] ** -0.5
+            return (values * scale + name.endswith("_norm.weight")).view(np.uint8)
 
         return Tensor(name, F32, sizes, rows)
 
     def pooled(tensor):
-        count = min(POOL_ROWS, tensor.rows)
-        if (key := (tensor.type, tensor.columns, count)) not in pools:
-            pools[key] = tensor.read(0, count)
-        pool, picks = pools[key], rng.integers(count, size=tensor.rows)
+        if tensor.rows <= POOL_ROWS:
+            return tensor
+        if (key := (tensor.type, tensor.columns, tensor.name == EMBEDDINGS)) not in pools:
+            pools[key] = tensor.read(0, POOL_ROWS)
+        pool, picks = pools[key], rng.integers(POOL_ROWS, size=tensor.rows)
         return replace(tensor, source=lambda start, stop: pool[picks[start:stop]])
 
     floats = {name: noise(name, sizes) for name, sizes in shape.tensors().items()}

@@ -114,7 +114,7 @@ def test_a_matrix_is_placed_on_the_nodes_whose_threads_read_it(
     machine, monkeypatch, rows, quarters
 ):
     """A thread takes panels in pairs from the two halves, unless there are too few pairs."""
-    size, homes, columns = 8 * HUGE_PAGE, [], 2 * HUGE_PAGE // rows
+    size, homes, columns = HUGE_PAGE, [], HUGE_PAGE // 4 // rows
     weight = Tensor("w", F32, (rows, columns), None)
     graph = Graph.of(Linear(Embed(Tensor("x", F32, (1, columns), None)), weight))
     phases = Lowering(graph, Settings(1, 1), find_tier("avx2")).phases

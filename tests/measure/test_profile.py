@@ -11,11 +11,12 @@ from llathe.cli.main import main
 from llathe.measure.profile import operators
 
 LIMITS = Limits(10e9, {"f32": 1e9, "int16": 2e9, "int8": 4e9})
+UNREACHABLE = Limits(1e15, {"f32": 1e15, "int16": 2e15, "int8": 4e15})
 
 
 @pytest.fixture
 def call(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(cli, "measure_limits", lambda backend: LIMITS)
+    monkeypatch.setattr(cli, "measure_limits", lambda backend: UNREACHABLE)
     model = write_tiny_gguf(tmp_path / "tiny.gguf", type="Q8_0")
     monkeypatch.chdir(tmp_path)
     return lambda line: (main(["profile", str(model), *line.split()]), *capsys.readouterr())
@@ -36,6 +37,16 @@ def test_operators_are_ranked_and_each_product_meets_its_own_limit():
     assert records[-1]["operands"] == ["int16", "int8"]
 
 
+def test_a_limit_is_raised_to_what_an_operator_achieved(call, monkeypatch):
+    monkeypatch.setattr(
+        cli, "measure_limits", lambda _: Limits(1, dict.fromkeys(LIMITS.multiply_adds, 1))
+    )
+    tests = json.loads(call("-p 3 -n 2 -r 1 --json")[1])["tests"]
+    for share in ("bandwidth_share", "arithmetic_share"):
+        highest = max(record[share] for test in tests for record in test["operators"])
+        assert highest == pytest.approx(1)
+
+
 def test_the_work_of_a_test_follows_from_the_model(call):
     status, output, _ = call("-p 0 -n 2 -d 5 -npl 3 -r 1 --json")
     (test,) = json.loads(output)["tests"]
@@ -50,7 +61,7 @@ def test_the_work_of_a_test_follows_from_the_model(call):
 
 def test_the_trace_has_the_operators_of_the_tables_within_their_steps(call, tmp_path):
     _, output, _ = call("-p 3 -n 2 -ub 2 -r 1 --trace trace.json")
-    assert "limits: 10.0 GB/s; GMAC/s 1 in f32, 2 in int16, 4 in int8" in output
+    assert "limits: 1000000.0 GB/s; GMAC/s 1000000 in f32, 2000000 in int16, 4000000 in" in output
     totals = [line.split("|") for line in output.splitlines() if line.startswith("| total")]
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [event["args"]["name"] for event in events if event["ph"] == "M"] == ["pp3", "tg2"]

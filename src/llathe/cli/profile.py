@@ -12,7 +12,15 @@ from llathe.backends.program import Limits
 from llathe.cli import bench, options
 from llathe.cli.options import number_list
 from llathe.errors import RequestError
-from llathe.measure.profile import COLUMNS, Profile, Workload, chrome_trace, operators, profile
+from llathe.measure.profile import (
+    COLUMNS,
+    Profile,
+    Workload,
+    at_least_achieved,
+    chrome_trace,
+    operators,
+    profile,
+)
 from llathe.measure.roofline import measure_limits
 from llathe.measure.tables import Format, Table
 
@@ -49,7 +57,7 @@ def command(
 
     profiles = list(profile(setup, workloads, repetitions))
     # Only now, so that a model and the memory that is read are never held together.
-    limits = measure_limits(setup.open_backend())
+    limits = at_least_achieved(measure_limits(setup.open_backend()), profiles)
     if as_json:
         tests = [each.fields | {"operators": operators(each.steps, limits)} for each in profiles]
         print(json.dumps({"limits": asdict(limits), "tests": tests}, indent=2))

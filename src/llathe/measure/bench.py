@@ -81,13 +81,15 @@ def _summarize(work: Workload, samples: list[int]) -> Record:
 
 def _shares(demand: Demand, work: Workload, seconds: float, limits: Limits) -> Record:
     """Decoding against bandwidth, and prompts against the fastest arithmetic."""
-    peak = max(limits.multiply_adds.values())
     size = demand.decoding_bytes(work.depth + work.prompt, work.generated)
     products = demand.prompt_products(work.depth, work.prompt) if work.prompt else 0
+    # A limit is never below what was achieved, whatever disturbed its measurement.
+    bandwidth = max(limits.bytes, size / seconds)
+    peak = max(*limits.multiply_adds.values(), products / seconds)
     return {
-        "limit_gb_per_second": limits.bytes / 1e9,
+        "limit_gb_per_second": bandwidth / 1e9,
         "limit_gmac_per_second": peak / 1e9,
-        "bandwidth_share": size / seconds / limits.bytes,
+        "bandwidth_share": size / seconds / bandwidth,
         "arithmetic_share": products / seconds / peak,
     }
 

@@ -68,6 +68,19 @@ def profile(setup: Setup, workloads: Sequence[Workload], repetitions: int = 3) -
             yield Profile(rig.fields | fields, steps)
 
 
+def at_least_achieved(limits: Limits, profiles: Sequence[Profile]) -> Limits:
+    """`limits`, raised to the speed of any operator that passed them.
+
+    Either their measurement was disturbed, or the model is small enough to be read from a cache.
+    """
+    bandwidth, rates = limits.bytes, dict(limits.multiply_adds)
+    for record in chain(*(operators(each.steps, limits) for each in profiles)):
+        bandwidth = max(bandwidth, limits.bytes * record["bandwidth_share"])
+        for kind in record["operands"]:
+            rates[kind] = max(rates[kind], limits.multiply_adds[kind] * record["arithmetic_share"])
+    return Limits(bandwidth, rates)
+
+
 def operators(steps: list[list[Timing]], limits: Limits) -> list[Record]:
     """A record for each operator's name, the slowest first, and then one for the total."""
     groups: dict[str, list[Timing]] = defaultdict(list)

@@ -28,8 +28,6 @@ PART_FLOATS = 2048
 """The least of a row that is worth a thread: about a microsecond, as much as a barrier."""
 ITEMS_PER_THREAD = 4
 """A prompt's matmul has at least this many where it can, so that threads finish together."""
-SHORTEST_CHUNK = 64
-"""Tokens. Each chunk unpacks the weights again."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +160,7 @@ class Matmul(Launcher):
             gated=self.gated,
             scale=self.scale,
         )
-        wanted = min(math.ceil(ITEMS_PER_THREAD * threads / self.pairs), rows // SHORTEST_CHUNK)
+        wanted = min(math.ceil(ITEMS_PER_THREAD * threads / self.pairs), rows // LONG_TOKENS)
         chunks = max(math.ceil(rows / matmul.CHUNK_TOKENS), wanted)
         arguments = {"rows": rows, "input_rows": rows, "chunks": chunks}
         return Launch(variant, chunks * self.pairs * (2 if by_panel else 1), arguments)

@@ -1,9 +1,10 @@
 """Places memory on Linux's NUMA nodes: weights where they are read, and the rest interleaved."""
 
 import ctypes
+import mmap
 import platform
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,23 +13,21 @@ import numpy as np
 from llathe.backends.cpu.calls import Call, Weights
 from llathe.backends.cpu.kernels.worker import share_start
 from llathe.backends.cpu.launchers import Matmul
-from llathe.backends.cpu.memory import HUGE_PAGE
 from llathe.backends.cpu.step import Step
 from llathe.backends.cpu.topology import usable_cores
 from llathe.formats.tensor import Bytes, Tensor
 from llathe.graph import Batch, Span
-from llathe.graph.batch import Integers
 from llathe.jit import address_of
 
 _MBIND = {"x86_64": 237, "aarch64": 235}
+_NO_HUGE_PAGES = 15
 PREFERRED, INTERLEAVED = 1, 3
-ANY_NODE = -1
 
 
-class Read(NamedTuple):
-    """A range of the weights' memory, and the thread in whose share of a decoding step it is."""
+class Range(NamedTuple):
+    """A range of the weights' memory, and the thread or the node that it is for."""
 
-    thread: int
+    owner: int
     start: int
     stop: int
 
@@ -42,22 +41,24 @@ def spread(memory: Bytes) -> None:
 def place_weights(
     memory: Bytes, offsets: Mapping[Tensor, int], phases: Sequence[Sequence[Call]], threads: int
 ) -> None:
-    """Put each untouched huge page on the node that reads most of it.
+    """Put each untouched range of a dense matrix on the node that reads it.
 
-    Which thread reads an expert changes with the token, so experts are interleaved.
+    Which thread reads an expert changes with the token, so the rest is interleaved. It is in small
+    pages, or the few experts of one token would lie unevenly on the nodes.
     """
     spread(memory)
     if len(nodes := _nodes_of_cores()) == threads:
-        homes, page = page_homes(len(memory), reads(offsets, phases, threads), nodes), 0
-        for node, run in groupby(homes.tolist()):
-            first, page = page, page + len(list(run))
-            if node != ANY_NODE:
-                bind(memory[first * HUGE_PAGE : page * HUGE_PAGE], PREFERRED, {node})
+        placed = 0
+        for home in homes(reads(offsets, phases, threads), nodes):
+            _refuse_huge_pages(memory[placed : home.start])
+            bind(memory[home.start : home.stop], PREFERRED, {home.owner})
+            placed = home.stop
+        _refuse_huge_pages(memory[placed:])
 
 
 def reads(
     offsets: Mapping[Tensor, int], phases: Sequence[Sequence[Call]], threads: int
-) -> Iterator[Read]:
+) -> Iterator[Range]:
     """What each thread reads of the dense matrices, which start at `offsets`, for one token."""
     step = Step(Batch.of([Span([0], 0, [0], outputs=1)]), threads, partials=0)
     for phase in phases:
@@ -72,17 +73,20 @@ def reads(
             for stream in streams if sides == 2 else streams[:1]:
                 start = offsets[stream.tensor] + stream.offset
                 bounds = (start + size * np.clip(shares - first, 0, launch.items)).tolist()
-                yield from map(Read, range(threads), bounds, bounds[1:])
+                yield from map(Range, range(threads), bounds, bounds[1:])
 
 
-def page_homes(size: int, reads: Iterable[Read], nodes: Sequence[int]) -> Integers:
-    """A node for each huge page of `size` bytes, or ANY_NODE. `nodes` has each thread's."""
-    read = np.zeros((-(-size // HUGE_PAGE), max(nodes) + 1), np.int64)
-    for thread, start, stop in reads:
-        for page in range(start // HUGE_PAGE, -(-stop // HUGE_PAGE)):
-            overlap = min(stop, (page + 1) * HUGE_PAGE) - max(start, page * HUGE_PAGE)
-            read[page, nodes[thread]] += overlap
-    return np.where(read.any(1), read.argmax(1), ANY_NODE)
+def homes(reads: Iterable[Range], nodes: Sequence[int]) -> list[Range]:
+    """Each node's ranges, in order and in whole pages. `nodes` has each thread's."""
+    found: list[Range] = []
+    for thread, *bounds in sorted(reads, key=lambda read: read.start):
+        start, stop = (bound // mmap.PAGESIZE * mmap.PAGESIZE for bound in bounds)
+        last = found[-1] if found else Range(-1, 0, 0)
+        if (last.owner, last.stop) == (nodes[thread], start):
+            found[-1] = last._replace(stop=stop)
+        elif last.stop <= start < stop:
+            found.append(Range(nodes[thread], start, stop))
+    return found
 
 
 def bind(memory: Bytes, policy: int, nodes: set[int]) -> bool:
@@ -93,6 +97,11 @@ def bind(memory: Bytes, policy: int, nodes: set[int]) -> bool:
     mask = sum(1 << node for node in nodes).to_bytes(8 * words, "little")
     start, size, bits = map(ctypes.c_ulong, (address_of(memory), len(memory), 64 * words + 1))
     return not ctypes.CDLL(None).syscall(number, start, size, policy, mask, bits, 0)
+
+
+def _refuse_huge_pages(memory: Bytes) -> None:
+    start, size = map(ctypes.c_ulong, (address_of(memory), len(memory)))
+    ctypes.CDLL(None).madvise(start, size, _NO_HUGE_PAGES)
 
 
 def _nodes_of_cores() -> list[int]:

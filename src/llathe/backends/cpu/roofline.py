@@ -31,14 +31,20 @@ MULTIPLY_ITEMS_PER_THREAD = 512
 
 
 def measure_limits(tier: Tier, threads: int) -> Limits:
-    """Measure bytes and multiply-adds a second on `threads` threads. It takes about a second."""
+    """Measure bytes and multiply-adds a second on `threads` threads. It takes about two seconds.
+
+    New threads may share a core for a while, which halves a rate. So arithmetic is measured both
+    before the bandwidth and after it.
+    """
+    tiled = ("int8", "bf16") if tier.has(add_byte_tiles) else ()
     with closing(ThreadPool(tier, threads)) as pool:
-        tiled = ("int8", "bf16") if tier.has(add_byte_tiles) else ()
-        rates = {
-            kind: (_tile_rate if kind in tiled else _multiply_rate)(pool, tier, threads, kind)
-            for kind in kernels.multipliers(tier)
-        }
-        return Limits(_read_rate(pool, tier, threads), rates)
+
+        def rate(kind: str) -> float:
+            return (_tile_rate if kind in tiled else _multiply_rate)(pool, tier, threads, kind)
+
+        before = {kind: rate(kind) for kind in kernels.multipliers(tier)}
+        bandwidth = _read_rate(pool, tier, threads)
+        return Limits(bandwidth, {kind: max(first, rate(kind)) for kind, first in before.items()})
 
 
 def _read_rate(pool: ThreadPool, tier: Tier, threads: int) -> float:
@@ -53,7 +59,8 @@ def _read_rate(pool: ThreadPool, tier: Tier, threads: int) -> float:
     with ThreadPoolExecutor(threads) as executor:
         list(executor.map(lambda part: part.fill(1), np.array_split(memory, threads)))
     out = np.empty((items, kernels.STREAMS), np.int32)
-    return memory.size / _best_time(pool, kernels.read.specialize(tier), items, memory, items, out)
+    read = kernels.read.specialize(tier)
+    return memory.size / min(_best_time(pool, read, items, memory, items, out) for _ in range(3))
 
 
 def _multiply_rate(pool: ThreadPool, tier: Tier, threads: int, operands: str) -> float:
