@@ -175,6 +175,7 @@ class Kit:
             self.call(
                 f"scaling {mix}", *LLATHE, "bench", self.model(self.shapes.cpu, mix), *options
             )
+        self.call("scaling model", ROOT / "benchmarks/scaling.py", self.shapes.cpu, "--measure")
 
 
 PARTS = ["gpu-tests", "gpu-bench", "gpu-profile", "peers", "cpu-tests", "cpu-scaling"]
