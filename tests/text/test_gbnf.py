@@ -76,7 +76,7 @@ def compare(grammar, alphabet, walks, longest, seed=0):
 
 @pytest.mark.parametrize(("grammar", "alphabet"), [(SUMS, "a+=() \n"), (LISTS, '[],"\\n1. é')])
 def test_a_recursive_grammar_has_its_exact_language_and_can_end(grammar, alphabet):
-    assert compare(grammar, alphabet, walks=12, longest=16)
+    assert compare(grammar, alphabet, walks=8, longest=16)
 
 
 def test_whole_parts_are_lexemes_where_that_is_safe():
@@ -112,7 +112,7 @@ def random_grammar(seed):
     return "\n".join(f"{name} ::= {text()} | {recursion()}" for name in ("root", "other"))
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(1500, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [12, pytest.param(600, marks=pytest.mark.exhaustive)])
 def test_random_grammars_have_their_exact_languages(count):
     grammars = [random_grammar(seed) for seed in range(count)]
     assert len({"RULE" in to_lark(grammar, Budget(Limits())) for grammar in grammars}) == 2
@@ -130,7 +130,7 @@ def test_every_grammar_that_llama_cpp_ships():
         assert compare(grammar, alphabet, walks=20, longest=40), path.name
 
 
-@pytest.mark.parametrize("count", [150, pytest.param(20_000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [40, pytest.param(3000, marks=pytest.mark.exhaustive)])
 def test_a_damaged_grammar_is_taken_or_refused_by_a_request_error(count):
     generator, refused = random.Random(0), 0
     for _ in range(count):

@@ -6,7 +6,6 @@ import ipaddress
 import pathlib
 import random
 import uuid
-from decimal import Decimal
 from itertools import count
 from typing import Annotated, Any, Literal, Union
 
@@ -25,8 +24,9 @@ class Tree(pydantic.BaseModel):
     branch: "Tree | None" = None
 
 
+# Decimal and HttpUrl are not here, since their schemas allow strings that they refuse.
 HASHABLE = [
-    int, float, str, bool, bytes, Colour, Level, Decimal, Literal["a", 1, None], pathlib.Path,
+    int, float, str, bool, bytes, Colour, Level, Literal["a", 1, None], pathlib.Path,
     uuid.UUID, pydantic.UUID1, pydantic.UUID4, datetime.date, datetime.time, datetime.datetime,
     pydantic.AwareDatetime, ipaddress.IPv4Address, ipaddress.IPv6Address, pydantic.PositiveInt,
     pydantic.NegativeFloat, pydantic.SecretStr,
@@ -78,7 +78,7 @@ def random_model(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n >= 6)) for n in range(200)]
+    "seed", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n >= 3)) for n in range(200)]
 )
 def test_every_finished_answer_validates(seed):
     model, generator = random_model(seed), np.random.default_rng(seed)

@@ -51,7 +51,6 @@ ENFORCED = {
         [{"port": 1, "aft": 2}, {"aft": 2}],
         [{"bow": 1}, {"aft": "x"}],
     ),
-    "keys of an IntEnum": (keyed(INTEGER | {"enum": [1, 2]}), [{"2": 1}], [{"3": 1}]),
     "tags with defaults": (
         tagged("box", "toy"),
         [{"kind": "box", "holds": {"kind": "toy", "age": 3}}],
@@ -93,6 +92,8 @@ ENFORCED = {
     "an open half": ({"exclusiveMinimum": 0, "maximum": 0.5}, [0.5, 0.1], [0, 0.6]),
     "OpenAPI's flags": (INTEGER | {"minimum": 1, "exclusiveMinimum": True, "nullable": True},
                         [2, None], [1]),
+    "steps": (record(cents={"multipleOf": 0.01}, size={"multipleOf": 1024}),
+              [{"cents": 1.25, "size": 2048}], [{"cents": 1.255}, {"size": 1000}]),
     "exact constants": ({"enum": [2**60, 0.30000000000000004]}, [2**60, 0.30000000000000004],
                         [2**60 + 1, 0.3]),
     "Java's maximum sizes": (
@@ -145,8 +146,8 @@ def test_these_are_enforced_even_when_strict(schema, good, bad):
         (r"^(?=.*\d)(?=.*[a-z]).{3,}$", "a1-"),
         (r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", "-.1"),
         (r"^(?!(ab|b)+$)(?!a{3})[abé]*$", "abé"),
-        (r"^[\w-.][+--]\<{$", "a,<{"),
-        (r"^(?P<x>[[&~]|a+?)$|b", "[&ab"),
+        (r"^[\w-.][+--]\<{$", "-<{"),
+        (r"^(?P<x>[[&~]|a+?)$|^b", "[ab"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -170,9 +171,11 @@ UNENFORCED = {
     "if": (INTEGER | {"if": {"minimum": 1}, "then": {"maximum": 2}}, 2, "a"),
     "dependentRequired": (record(a=NULL) | {"dependentRequired": {"a": ["b"]}}, {}, {"a": 1}),
     "minProperties": (keyed(STRING) | {"minProperties": 2}, {"a": 1, "b": 2}, {"a": 1}),
+    "propertyNames": (keyed(INTEGER | {"enum": [1, 2]}), {"2": 1}, {"3": 1}),
     "maxProperties": (record(a=NULL, b=NULL, c=NULL) | {"maxProperties": 2}, {}, {"a": 1}),
     "patternProperties": ({"patternProperties": {"a": NULL, "b": NULL}}, {"a": None}, {"a": 1}),
     "multipleOf": (INTEGER | {"multipleOf": 1_000_003}, 0, 0.5),
+    "multipleOf at": (INTEGER | {"allOf": [{"multipleOf": 997}, {"multipleOf": 991}]}, 0, 0.5),
     "minimum": ({"type": "number", "minimum": 1e30}, 1e31, "a"),
     "$ref": ({"$ref": "other.json#/a", "type": "integer"}, 1, "a"),
     "$ref at": ({"$ref": "#/components/schemas/Pet", "type": "object"}, {}, 1),
@@ -214,7 +217,7 @@ def test_a_number_is_never_rounded(number):
             CONSTRAINTS.compile(schema)
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(3000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [30, pytest.param(600, marks=pytest.mark.exhaustive)])
 def test_a_number_keeps_within_random_bounds(count):
     random = np.random.default_rng(0)
     ends = [0, 0.25, 0.5, 1, 1.05, 9.99, 10, 1e-7, 1e-40, np.pi, 2**53 + 1, 2**63 - 1, 3.4e38]

@@ -4,7 +4,7 @@ A bound that it cannot hold moves inwards, so that an answer always meets the or
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any
 
@@ -37,6 +37,13 @@ def check_exact(number: float) -> None:
         raise ValueError(f"the number {number} cannot be enforced exactly: give it as a string")
 
 
+def can_divide_by(steps: Collection[float]) -> bool:
+    """Whether the automaton for the common multiples of `steps` is small enough to build."""
+    decimals = [Decimal(repr(step)).normalize() for step in steps]
+    places = max([0, *(-int(each.as_tuple().exponent) for each in decimals)])
+    return math.lcm(*(int(each.scaleb(places)) for each in decimals)) <= _MOST_REMAINDERS
+
+
 def number_keywords(
     schema: Mapping[str, Any], integer: bool, unenforced: Callable[[str], None]
 ) -> dict[str, Any]:
@@ -59,10 +66,8 @@ def number_keywords(
         else:
             result = bounds
     if step := schema.get("multipleOf"):
-        digits = int("".join(map(str, Decimal(repr(step)).as_tuple().digits)))
-        remainders = abs(step) if step == int(step) else digits
         multiple = {"multipleOf": step}
-        if remainders <= _MOST_REMAINDERS and forced_text(multiple) is not None:
+        if can_divide_by([step]) and forced_text(multiple) is not None:
             result |= multiple
         else:
             unenforced("multipleOf")

@@ -13,7 +13,7 @@ from typing import Any
 from llathe.errors import RequestError
 from llathe.text.grammars.documents import TYPES, Document, read_keywords
 from llathe.text.grammars.limits import Budget
-from llathe.text.grammars.numbers import check_exact, number_keywords
+from llathe.text.grammars.numbers import can_divide_by, check_exact, number_keywords
 from llathe.text.grammars.probe import forced_text
 from llathe.text.grammars.strings import single_pattern, string_keywords
 
@@ -65,12 +65,19 @@ class Rewriter:
         self._definitions: dict[str, Rewritten] = {}
         self._names: dict[int, str] = {}
         self._visits = 0
+        self._merges = False
+        self._steps: list[tuple[Json, _Place]] = []
         self.unenforced: dict[str, None] = {}
         """Each keyword that was left out, wholly or in part, with its place."""
 
     def rewrite(self, schema: Mapping[str, Any], strict: bool) -> str:
         """The JSON text for a `%json` rule."""
         whole = {"allOf": [self._visit(schema, _Place())], "$defs": self._definitions}
+        # Merging may bring any steps together, and llguidance then counts to their common multiple.
+        if self._merges and not can_divide_by({each["multipleOf"] for each, _ in self._steps}):
+            for each, place in self._steps:
+                del each["multipleOf"]
+                self._leave_out(place, "multipleOf")
         text = json.dumps(whole, ensure_ascii=False, default=dict)
         # With \u, a further key could spell the name of a property and escape its schema.
         escapes = 'nrbtf\\"' + "u" * bool(re.search(r"(?<!\\)\\u00|\x7f", text))
@@ -130,6 +137,7 @@ class Rewriter:
                     )
                 parts += branches if key == "allOf" else [_union(key, branches, keywords)]
         parts = [part for part in parts if part not in (True, {})]
+        self._merges |= len(parts) > 1 or "patternProperties" in own
         result: Rewritten = False not in parts
         if result and parts:
             result = {"allOf": parts} if len(parts) > 1 else parts[0]
@@ -155,6 +163,8 @@ class Rewriter:
             result |= string_keywords(keywords | {"format": ""} if numeric else keywords, leave_out)
         if "number" in types or "integer" in types:
             result |= number_keywords(keywords, "number" not in types, leave_out)
+            if "multipleOf" in result:
+                self._steps.append((result, place))
         if "array" in types:
             result |= self._array(keywords, place)
         if "object" in types:
@@ -226,15 +236,16 @@ class Rewriter:
         return result
 
     def _name_properties(self, result: Json, names: Any, place: _Place) -> bool:
-        """Say `propertyNames` with other keywords in `result`, if that can be done."""
+        """Say `propertyNames` with other keywords in `result`. Return whether that is exact."""
         if isinstance(names, Mapping) and names.keys() & _KEYWORDS == {"$ref"}:
             names, _ = self._document.resolve(str(names["$ref"]), place.base)
         if names is None or names is True:
             return bool(names)
         names = read_keywords(names or ({"enum": []} if names is False else {}))
         given = names.keys() & _KEYWORDS - {"type"}
+        exact = "string" in names.get("type", TYPES)
         if not given:
-            return True
+            return exact
         if result["patternProperties"]:
             return False
         others = result["additionalProperties"]
@@ -242,6 +253,7 @@ class Rewriter:
             # A key is text, even where pydantic lists the members of an IntEnum.
             members = names.get("enum", [names.get("const")])
             keys = [key if isinstance(key, str) else json.dumps(key) for key in members]
+            exact &= keys == list(members)
             result["properties"] = {key: result["properties"].get(key, others) for key in keys}
         elif given <= {"pattern", "format", "minLength", "maxLength"} and not result["properties"]:
             if (pattern := single_pattern(names)) is None:
@@ -250,7 +262,7 @@ class Rewriter:
         else:
             return False
         result["additionalProperties"] = False
-        return True
+        return exact
 
     def _negate(self, schema: Any, outer: Json, place: _Place) -> Rewritten:
         if isinstance(schema, bool):
