@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.replies import Chat, Reply, assistant, call, parse, result, tokenizer_for, tool, user
 from support.templates import PLAIN, calling, chatml
+from support.texts import byte_level
 
 from llathe.chat import ToolError
 from llathe.chat.expectation import Expectation
@@ -244,6 +245,23 @@ def test_the_habits_of_each_family(name, text, reply):
     assert read(name, text) == reply
 
 
+@pytest.mark.parametrize("name", NAMED)
+def test_a_message_cannot_write_a_tag_of_any_format(name):
+    """Not even where it is a user-defined token, which this template never writes."""
+    expected = Expectation(NAMED[name], {"go": Tool("go", {})})
+    marks = sorted(tag for tag in expected.tags if "{name}" not in tag)
+    tokenizer = byte_level(dict.fromkeys(marks, 4), template="{{ messages[0].content }}")
+    written = tokenizer.encode_chat([user(" ".join(marks))])
+    assert [tag for tag in marks if tokenizer.marker(tag) in written] == []
+
+
+def test_the_reasoning_budget_is_given_the_format_s_marks():
+    tokenizer = with_control_tokens("Gemma 4")
+    marks = Chat(tokenizer, HI, [GO], {"reasoning_budget": 8}).options.reasoning_marks
+    texts = list(map(tokenizer.decode, (marks.opening, marks.closing, *marks.exits)))
+    assert texts == ["<|channel>thought\n", "<channel|>", "<|tool_call>call:"] and not marks.opened
+
+
 def test_a_schema_binds_the_final_channel():
     chat = Chat(with_control_tokens("gpt-oss"), HI, options={"json_schema": {"type": "integer"}})
     text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>4"
@@ -254,7 +272,7 @@ def test_a_schema_binds_the_final_channel():
 
 def test_a_bare_call_cannot_slip_past_a_strict_tool():
     template, text = FAMILIES["Llama 3"]
-    chat = Chat(tokenizer_for(template), HI, [tool("go", ["to"], strict=True, to=STRING)])
+    chat = Chat(tokenizer_for(template), HI, [tool("go", strict=True, to=STRING, days={})])
     assert chat.allows(text) and chat.allows("No.") and chat.allows('{"sum": 1}')
     assert not chat.allows(text.replace('"12"', "12"))
 

@@ -5,9 +5,11 @@ import pickle
 import pytest
 from support.replies import Chat, Reply, tokenizer_for, tool, user
 from support.templates import JSON_CALLS, PLAIN, THINKER
+from support.texts import byte_level
 
 from llathe.chat import AllowedTools, ChatDefaults, ChatRequest, NamedTool, ToolError
 from llathe.errors import RequestError
+from llathe.text.tags import TAGS
 
 HELLO = [user("Hi")]
 TOOLS = [tool("add", ["a"], a={"type": "integer"}), tool("negate")]
@@ -52,6 +54,17 @@ def test_a_strict_tool_is_held_to_its_schema_and_the_text_is_free():
     assert chat.read(unchecked) == Reply(content=unchecked)
 
 
+@pytest.mark.parametrize("kind", [3, 4], ids=["control", "user-defined"])
+@pytest.mark.parametrize(
+    ("template", "opening"), [(THINKER, ""), (JSON_CALLS + "{# <think> #}", "<think>")]
+)
+def test_a_strict_tool_leaves_reasoning_free(template, opening, kind):
+    tokenizer = byte_level(dict.fromkeys(TAGS, kind), template=template)
+    chat = Chat(tokenizer, HELLO, [tool("add", ["a"], strict=True, a={"type": "integer"})])
+    thought = f"{opening}Hm.\n</think>\n\n"
+    assert [chat.allows(thought + x) for x in (ADD, "No.", WRONG)] == [True, True, False]
+
+
 def test_one_call_at_a_time():
     chat = Chat(TOKENIZER, HELLO, TOOLS, tool_choice="required", parallel_calls=False)
     assert chat.allows(ADD) and not chat.allows(f"{ADD}\n{NEGATE}")
@@ -64,7 +77,8 @@ def test_a_model_with_no_place_for_tools_is_told_of_them_and_held_to_them():
     system = chat.prompt.partition("<|im_end|>")[0]
     assert system.startswith("<|im_start|>system\nBe brief.\n\n")
     assert all(text in system for text in ("Does add.", '"integer"', "negate", "<tool_call>"))
-    assert chat.allows(ADD) and chat.allows("No.") and not chat.allows(WRONG)
+    assert chat.allows(ADD) and chat.allows("No.")
+    assert not any(map(chat.allows, [WRONG, ADD * 2, ADD.replace("1", '1, "made_up": 2')]))
     assert chat.read(ADD) == Reply(calls=(("add", {"a": 1}),))
 
 

@@ -128,6 +128,31 @@ def test_reasoning_goes_to_standard_error(call, model, tmp_path):
     assert thoughts and errors.startswith(thoughts) and output == "\n"
 
 
+def test_the_template_its_variables_and_the_reasoning_format_are_flags(call, model, tmp_path):
+    template = "{{ mood }}{{ messages[0].content }}<think>"
+    (file := tmp_path / "chat.jinja").write_text(template)
+    expected = "<think>" + model.generate("calmhi<think>", **OPTIONS).text + "\n"
+    flags = f"""{SAMPLING} --chat-template-kwargs '{{"mood": "calm"}}' --reasoning-format none"""
+    for given in (f"--chat-template '{template}'", f"--chat-template-file '{file}'"):
+        assert call(f"run MODEL hi {given} {flags}")[:2] == (0, expected)
+
+
+@pytest.mark.parametrize("command", ["run absent.gguf hi", "serve absent.gguf"])
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--chat-template llama3", "must be Jinja text"),
+        ("--chat-template chatml --chat-template-file x", "not both"),
+        ("--chat-template-kwargs [1]", "must be an object"),
+        ("--chat-template-kwargs {", "not valid JSON"),
+        ("--reasoning-format hidden", "one of auto, deepseek, none"),
+    ],
+)
+def test_a_bad_chat_flag_is_refused_before_the_model_is_opened(call, command, flags, cause):
+    status, _, errors = call(f"{command} {flags}")
+    assert status == 1 and cause in errors
+
+
 def test_a_conversation_keeps_its_history_and_survives_a_mistake(call, model):
     typed = b"one\n\n" + b"x" * 500 + b"\ntwo\n"
     status, output, errors = call(f"run MODEL -c 200 -sys Hi {SAMPLING}", typed, terminal=True)
@@ -149,7 +174,7 @@ def test_only_a_full_context_is_explained_as_one(call, tmp_path):
 def test_a_model_without_a_template_points_to_raw(call, tmp_path, terminal):
     path = write_tiny_gguf(tmp_path / "t.gguf", metadata={"tokenizer.chat_template": None})
     status, _, errors = call(f"run '{path}'", b"hi\n", terminal)
-    assert status == 1 and "add --raw" in errors
+    assert status == 1 and "add --raw" in errors and "--chat-template" in errors
 
 
 @pytest.mark.parametrize("command", ["run", "tokenize"])

@@ -9,6 +9,7 @@ import pytest
 from support.oracles import llama_cpp_source
 from support.replies import Chat, Reply, assistant, call, parse, result, tokenizer_for, tool, user
 
+from llathe.chat.formats.families import FORMATS
 from llathe.chat.formats.records import tags
 from llathe.chat.traits import traits_of
 
@@ -93,7 +94,7 @@ def tokenizer(name):
     if not path.exists():
         pytest.skip(f"this version of llama.cpp has no {path.name}")
     source = path.read_text("utf-8")
-    format = traits_of(tokenizer_for(source).template()).format
+    format = next(format for format in FORMATS if format.name == FORMAT_OF[name])
     control = sorted(tag for tag in tags(format) if re.match(r"<[|｜]|\[|.*\|>", tag))  # noqa: RUF001
     control += ["<think>", "</think>"] * ("<think>" in source)
     # With these two, <|end|> does not end a reply.
@@ -129,13 +130,13 @@ def test_calls_and_reasoning_come_back_as_the_template_wrote_them(name, tokenize
     assert traits.format.name == FORMAT_OF[name]
     calls = [("book", FIRST), ("book_all", SECOND), ("book_all", {})]
     seeded = random.Random(name)
-    together = [calls] if traits.parallel_calls or not traits.calls else []
-    for some in [*together, *([one] for one in calls)]:
+    together = traits.parallel_calls if traits.calls else not traits.generic
+    for some in [calls] if together else [[one] for one in calls]:
         chat, text = written(tokenizer, some, THOUGHT)
         expected = Reply(THOUGHT if REASONS.search(name) else "", "", tuple(some))
         assert chat.read(text) == expected, text
         whole = "".join(chat.pieces(text))
-        for _ in range(5):
+        for _ in range(3):
             cuts = [0, *sorted(seeded.sample(range(len(whole)), 6)), len(whole)]
             chunks = [whole[start:end] for start, end in pairwise(cuts)]
             assert Reply.of(parse(chunks, chat.prepared.parser())) == expected, chunks

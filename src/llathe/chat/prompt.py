@@ -19,13 +19,13 @@ _END = "\ufdd1"
 """Marks where a message that is to be continued ends. Templates trim white space, but not this."""
 
 _DESCRIPTION = """\
-You can call these tools:
-
+You are an expert in calling functions. You have these tools:
+<tools>
 {tools}
+</tools>
 
-To call a tool, reply like this:
-{example}
-You will then be given its result. If no tool is needed, answer in words."""
+If a tool can help, your reply MUST be only a call, in this format:
+{example}"""
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,8 @@ class ChatRequest:
             tools=tools,
             start=prompt.start,
             continues=prompt.continues,
-            parallel=self.parallel_calls,
+            # A model that never learned to call would not know when to stop.
+            parallel=self.parallel_calls and not traits.generic,
             constrained=forced or (bool(tools) and wanted and _takes_grammar(options)),
             inline_reasoning=self.reasoning_format == "none",
             taken_ids=frozenset(str(call.get("id")) for call in calls),

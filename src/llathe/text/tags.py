@@ -5,6 +5,7 @@ THINK, END_THINK, CALL, END_CALL = TAGS = ("<think>", "</think>", "<tool_call>",
 
 TAG_WORDS = frozenset(
     """system developer user assistant think thinking tool toolcall call calls id function args arg
-    argument key value parameter param response section sep start begin end""".split()  # noqa: SIM905
+    argument key value parameter param response section sep start begin end channel message
+    constrain role turn""".split()  # noqa: SIM905
 )
 """What roles, and the tags of reasoning and calls, are spelled with."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 from llathe.chat.formats.reader import Emit, MismatchError, Reader, Reading
+from llathe.errors import RequestError
 from llathe.text.messages import mend
 
 KEY = re.compile(r"""[^\s=:,(){}\[\]<>"']*""")
@@ -16,7 +17,10 @@ _DEEPEST = 64
 
 
 def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError as error:
+        raise RequestError(f"tools and calls must be JSON: {error}") from None
 
 
 def inside_string(emit: Emit) -> Emit:

@@ -53,8 +53,11 @@ class Tool:
 
     @property
     def schema(self) -> Schema:
-        """The schema of all the arguments, as one object."""
+        """The schema of all the arguments. If it lists them, a model may not make up others."""
         whole = {**self.parameters, "type": "object"}
+        listed = set(_mapping(whole.get("properties"))).issuperset(self.keys())
+        if listed and not self.takes_any_key() and whole.keys().isdisjoint(("$ref", *_RELATIONS)):
+            whole["additionalProperties"] = False
         return Schema(whole, self.strict, f"the schema of the tool {self.name}")
 
     def keys(self) -> dict[str, bool]:
