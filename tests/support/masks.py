@@ -4,9 +4,10 @@ import numpy as np
 from support.texts import byte_level
 
 from llathe.text.constraint import Constraints
+from llathe.text.grammars.limits import Limits
 
 BYTES = byte_level({"<think>": 3, "<call>": 4})
-CONSTRAINTS = Constraints(BYTES)
+CONSTRAINTS = Constraints(BYTES, Limits(seconds=600))  # No test should depend on the load.
 
 
 def allowed(constraint, tokenizer=BYTES):
