@@ -2,6 +2,8 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
+
 # The tests compile hundreds of kernels that no user needs. They are kept for the next run.
 os.environ.setdefault("LLATHE_CACHE", str(Path(__file__).parent.parent / ".kernel_cache"))
 
@@ -12,3 +14,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "exhaustive: runs only when -m names it, as it is slow")
     if "exhaustive" not in (chosen := config.option.markexpr):
         config.option.markexpr = f"({chosen}) and not exhaustive" if chosen else "not exhaustive"
+
+
+@pytest.fixture(autouse=True)
+def untimed_drafts(monkeypatch):
+    """Drafts keep their first guesses at costs, so that the machine's load cannot change them."""
+    monkeypatch.setattr("llathe.engine.speculation.estimates.Median.add", lambda *_: None)
+    monkeypatch.setattr("llathe.engine.speculation.estimates.SURPRISE", float("inf"))

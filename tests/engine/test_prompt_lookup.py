@@ -1,14 +1,17 @@
 from random import Random
 
-from llathe.engine.speculation.prompt_lookup import MAX_DRAFT_TOKENS, PromptLookupProposer
+from llathe.engine.speculation.prompt_lookup import Lookup
+
+LENGTH = 5
 
 
 def replay(prompt, answer):
     """The steps that `answer` takes, and the draft tokens that are wasted on the way."""
     tokens, steps, wasted = list(prompt), 0, 0
-    proposer, whole = PromptLookupProposer(tokens), prompt + answer
+    lookup, whole = Lookup(tokens), prompt + answer
     while len(tokens) < len(whole):
-        draft = proposer.propose()
+        chance = lookup.match()
+        draft = lookup.draft(sum(chance**n >= 0.4 for n in range(1, LENGTH + 1)))
         while draft and whole[len(tokens) :][:1] == draft[:1]:
             tokens.append(draft.pop(0))
         tokens += whole[len(tokens) :][:1]
@@ -19,18 +22,19 @@ def replay(prompt, answer):
 def test_a_copy_with_an_edit_takes_a_step_for_each_draft():
     text = Random(0).sample(range(200_000), 300)
     steps, wasted = replay(text, [*text[:150], 1, 2, *text[155:]])
-    assert steps < 300 / (MAX_DRAFT_TOKENS + 1) + 20
-    assert wasted <= 2 * MAX_DRAFT_TOKENS
+    assert steps < 300 / (LENGTH + 1) + 20
+    assert wasted <= 2 * LENGTH
 
 
 def test_a_short_cycle_runs_on_into_its_own_draft():
-    draft = PromptLookupProposer([1, 2] * 20).propose()
-    assert draft == ([1, 2] * MAX_DRAFT_TOKENS)[:MAX_DRAFT_TOKENS]
+    lookup = Lookup([1, 2] * 20)
+    assert lookup.match() == lookup.match() == 0.9
+    assert lookup.draft(5) == [1, 2, 1, 2, 1]
 
 
 def test_nothing_is_proposed_without_a_match():
     for tokens in ([5], list(range(50))):
-        assert PromptLookupProposer(tokens).propose() == []
+        assert Lookup(tokens).match() == 0
 
 
 def test_it_backs_off_from_matches_that_lead_nowhere_and_comes_back():

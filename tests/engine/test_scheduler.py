@@ -444,7 +444,7 @@ def test_a_long_queue_is_admitted_a_few_at_a_time():
 
 
 @pytest.mark.parametrize(
-    ("streams", "prompts", "lengths"), [(2, 0, [4, 2]), (6, 0, [1] * 6), (1, 1, [1, 3])]
+    ("streams", "prompts", "lengths"), [(3, 0, [4, 3, 1]), (8, 0, [1] * 8), (1, 1, [1, 3])]
 )
 def test_drafts_only_fill_a_step_that_has_room(streams, prompts, lengths):
     rig = Rig()

@@ -53,7 +53,7 @@ def test_samples_and_edits_resume_from_snapshots(model):
 def test_a_rejected_draft_rolls_the_state_back(model):
     # Three tokens to choose from make matches that are often right, and often not.
     bias = {token: 30 - token for token in range(3)}
-    options = SAMPLED | {"max_tokens": 300, "logit_bias": bias}
+    options = SAMPLED | {"max_tokens": 300, "logit_bias": bias, "temperature": 2}
     done = model.generate(PROMPT, **options)
     assert 0 < done.accepted_tokens < done.guessed_tokens
     assert bits(done) == bits(model.generate(PROMPT, **options | PLAIN))

@@ -13,10 +13,12 @@ from llathe.backends import InterruptedStepError, Program
 from llathe.engine.jobs import Generation, Job, Scoring
 from llathe.engine.options import SEEDS
 from llathe.engine.requests import Request, Score
-from llathe.engine.scheduling.chunking import SOLO_CHUNK_FACTOR, ChunkSizer
+from llathe.engine.scheduling.chunking import SOLO_CHUNK_FACTOR, STEP_SECONDS, ChunkSizer
 from llathe.engine.scheduling.scheduler import Scheduler
 from llathe.engine.scheduling.time_slicing import TimeSlicer
 from llathe.engine.scheduling.watchdog import RETRY_SECONDS, Watchdog
+from llathe.engine.speculation.prompt_lookup import PromptLookupProposer
+from llathe.engine.speculation.speculator import Speculator
 from llathe.engine.state.pools import Budget, make_pool
 from llathe.engine.status import Counters, Progress, Status
 from llathe.engine.stream import Stream
@@ -27,12 +29,16 @@ from llathe.graph import Batch, Span
 from llathe.text import Tokenizer
 from llathe.text.constraint import Constraints
 
+MASK_PATIENCE = 0.1
+"""The share of a step's time for which other requests wait on a grammar's mask."""
+
 
 class Engine:
     """Runs requests on `program` with continuous batching, and owns it.
 
     The program's logits are `vocabulary` wide. A step returns at most `max_outputs` rows of them,
-    and the prefix cache keeps within `cache_budget`.
+    and the prefix cache keeps within `cache_budget`. Drafts come from the `speculator`, which it
+    also owns, and by default from look-up.
 
     Callers only put jobs in the inbox and wait on queues, where Ctrl-C reaches them at once. The
     scheduler belongs to the engine's thread, which starts with the first request. Engines that are
@@ -46,7 +52,9 @@ class Engine:
         vocabulary: int,
         max_outputs: int,
         cache_budget: Budget,
+        speculator: Speculator | None = None,
     ) -> None:
+        self.speculator = speculator or Speculator([PromptLookupProposer()])
         self.tokenizer, self.vocabulary = tokenizer, vocabulary
         self.context = program.settings.context
         self._sampleable = min(vocabulary, tokenizer.size)  # Either may be the larger.
@@ -173,9 +181,9 @@ class Engine:
                 while not self._closed:
                     if self._scheduled and self._inbox.empty():
                         self.time_slicer.acquire(self)
-                        self._step()
-                        continue
-                    if not self._scheduled:
+                        if self._step():
+                            continue
+                    if self._inbox.empty():
                         self.time_slicer.release(self)
                     if job := self._inbox.get():
                         self._receive(job)
@@ -192,30 +200,44 @@ class Engine:
             self._scheduler.remove(job)
 
     def _receive(self, job: Job) -> None:
-        """Handle a job from the inbox, where it is put once to start and again to cancel."""
-        if not job.cancelled:
-            self._scheduled.add(job)
-            self._scheduler.add(job)
-        elif job in self._unfinished:
+        """Handle a job from the inbox, where it is put to start, to resume and to cancel."""
+        if job not in self._unfinished:
+            return
+        if job.cancelled:
             self._counters.cancelled_requests += 1
             self._finish(job)
+        elif job in self._scheduled:
+            self._resume(cast("Generation", job))
+        else:
+            self._scheduled.add(job)
+            self._scheduler.add(job)
 
-    def _step(self) -> None:
-        """Schedule one batch, run it, and give each job its rows of logits."""
-        start, counters = time.perf_counter(), self._counters
-        chunk = self._chunk_sizer.chunk * (SOLO_CHUNK_FACTOR if len(self._scheduled) == 1 else 1)
-        schedule = cast("dict[Job, Span]", self._scheduler.schedule(chunk))
+    def _step(self) -> bool:
+        """Schedule one batch, run it, and give each job its rows of logits.
+
+        Return False if there is nothing to run until a parked job resumes.
+        """
+        start, counters, alone = time.perf_counter(), self._counters, len(self._scheduled) == 1
+        chunk = self._chunk_sizer.chunk * (SOLO_CHUNK_FACTOR if alone else 1)
+        schedule = cast("dict[Job, Span]", self._scheduler.schedule(chunk, self.speculator.draft))
+        if not schedule:
+            return False
+        launched = time.perf_counter()
         if (logits := self._run(schedule)) is None:
-            return
+            return True
+        finished = time.perf_counter()
+        deadline = finished + (STEP_SECONDS if alone else MASK_PATIENCE * (finished - launched))
         row = prompt_tokens = 0
         for job, span in schedule.items():
-            job.started = job.started or start
-            if job.pending > 1 or not job.sampled:
+            if not job.sampled or job.pending > 1:
+                job.started = job.started or start
                 prompt_tokens += len(span.tokens)
-            self._process_output(job, span, logits[row : row + span.outputs])
+            self._process_output(job, span, logits[row : row + span.outputs], deadline)
             row += span.outputs
+        self.speculator.observe(schedule, finished - launched, decoding=not prompt_tokens)
         for job in schedule:  # An event loop that is woken for each token keeps taking the GIL.
-            job.notify()
+            if job.wake:
+                job.notify()
         seconds = time.perf_counter() - start
         counters.steps += 1
         if prompt_tokens:
@@ -224,6 +246,7 @@ class Engine:
             counters.prompt_seconds += seconds
         else:
             counters.decode_seconds += seconds
+        return True
 
     def _run(self, schedule: dict[Job, Span]) -> Floats | None:
         """The forward pass: logits [outputs, vocabulary], or None if it did not finish."""
@@ -231,9 +254,11 @@ class Engine:
         try:
             # A cancel either finds the schedule published, or is found here.
             if not all(job.cancelled for job in schedule):
-                pool = self._pool
-                copies, pool.copies, pool.window_copies = (pool.copies, pool.window_copies), [], []
-                return self._program.run(Batch.of(list(schedule.values()), *copies))
+                batch = Batch.of(list(schedule.values()), *self._pool.take_copies())
+                for job in schedule:
+                    if job.masks:
+                        job.masks.prefetch()
+                return self._program.run(batch)
         except InterruptedStepError:
             pass
         except Exception as error:
@@ -244,17 +269,33 @@ class Engine:
             self._current_step = {}
         return None
 
-    def _process_output(self, job: Job, span: Span, rows: Floats) -> None:
+    def _process_output(self, job: Job, span: Span, rows: Floats, deadline: float) -> None:
         """Let a job sample from its `rows`, commit the tokens that it kept, and end it if done."""
         before = len(job.sampled)
         try:
-            used = job.process_logits(rows) if span.outputs else 0
+            used = job.process_logits(rows, deadline) if span.outputs else 0
         except Exception as error:
             self._finish(job, error)
             return
         self._scheduler.commit(job, span, used)
         self._counters.generated_tokens += len(job.sampled) - before
-        if not job.pending:
+        if job.parked is None:
+            if not job.pending:
+                self._finish(job)
+        elif used and job.masks:
+            job.masks.prefetch().add_done_callback(lambda _: self._inbox.put(job))
+
+    def _resume(self, job: Generation) -> None:
+        """Let a parked job sample. It may have been preempted meanwhile."""
+        before = len(job.sampled)
+        try:
+            job.resume()
+        except Exception as error:
+            self._finish(job, error)
+            return
+        self._counters.generated_tokens += len(job.sampled) - before
+        job.notify()
+        if job.next_output == len(job.tokens):
             self._finish(job)
 
     def _finish(self, job: Job, error: Exception | None = None) -> None:
@@ -262,6 +303,7 @@ class Engine:
         if job in self._scheduled:
             self._scheduled.remove(job)
             self._scheduler.remove(job)
+            self.speculator.release(job)
         self._end(job, error)
 
     def _end(self, job: Job, error: Exception | None) -> None:
@@ -272,10 +314,13 @@ class Engine:
         counters.guessed_tokens += job.drafted
         counters.accepted_tokens += job.accepted
         job.ended = True
+        if job.masks:
+            job.masks.close()
         job.send(error)
         self._unfinished.remove(job)  # Last, or a child forked just now would wait for the end.
 
     def _release(self) -> None:
+        self.speculator.close()
         self._program.close()
         atexit.unregister(self.close)
 
@@ -284,6 +329,7 @@ class Engine:
         for job in self._unfinished:
             job.events, job.wake = SimpleQueue(), None
             job.send(RequestError("the request belongs to the process that forked this one"))
+        self.speculator.reset()
         self._reset()
 
 

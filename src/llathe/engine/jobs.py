@@ -1,13 +1,18 @@
 """Jobs: requests in flight. Each turns its rows of logits into events, and decides when it ends."""
 
 import math
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from queue import SimpleQueue
 
+import numpy as np
+
+from llathe.engine.masks import PrefetchedConstraint
 from llathe.engine.options import Options
 from llathe.engine.requests import (
     Alternatives,
@@ -20,13 +25,11 @@ from llathe.engine.requests import (
     Timings,
     Token,
 )
-from llathe.engine.sampling.filters import log_probabilities, top_k
+from llathe.engine.sampling.filters import check_finite, log_probabilities, top_k
 from llathe.engine.sampling.line_limits import LineCutter
 from llathe.engine.sampling.sampler import Sampler
 from llathe.engine.scheduling.scheduler import Sequence
-from llathe.engine.speculation.prompt_lookup import PromptLookupProposer
 from llathe.engine.status import Progress, State
-from llathe.errors import ModelError
 from llathe.formats.tensor import Floats
 from llathe.text import TextStream, Tokenizer
 from llathe.text.constraint import Constraint
@@ -38,8 +41,13 @@ class Job(Sequence, ABC):
     """A sequence for the scheduler, with a queue of events for the caller.
 
     `events` ends with None, or with the exception that ended the job. The job is done when a step
-    leaves it no pending tokens. `drafted` and `accepted` count speculative tokens.
+    leaves it no pending tokens, unless it is `parked`: it then holds a row of logits that waits for
+    its grammar's mask, and takes no part in steps. `drafted` and `accepted` count draft tokens.
     """
+
+    speculates = False
+    masks: PrefetchedConstraint | None = None
+    parked: Floats | None = None
 
     def __init__(self, tokens: list[int], next_output: int, use_cache: bool = True) -> None:
         super().__init__(list(map(int, tokens)), int(next_output), use_cache)
@@ -52,9 +60,9 @@ class Job(Sequence, ABC):
         self.submitted = self.started = 0.0
 
     @abstractmethod
-    def process_logits(self, rows: Floats) -> int:
+    def process_logits(self, rows: Floats, deadline: float = math.inf) -> int:
         """Take logits [n, vocabulary] from position `next_output` on. Return how many rows were
-        used.
+        used. It waits for nothing past the `time.perf_counter` of `deadline`.
         """
 
     def send(self, event: Event | Exception | None) -> None:
@@ -76,14 +84,6 @@ class Job(Sequence, ABC):
         tokens = self.prompt_tokens, self.cached, self.computed, len(self.sampled)
         return Progress(self.id, state, *tokens)
 
-    def _check_finite(self, logits: Floats) -> None:
-        # Either search stops at a NaN, and the two are quicker than one `np.isfinite`.
-        if not math.isfinite(logits.item(logits.argmax()) - logits.item(logits.argmin())):
-            raise ModelError(
-                f"the logits are not finite, {self.next_output + 1} or more tokens in: "
-                "the model's weights are damaged, or its activations overflow"
-            )
-
 
 class Scoring(Job):
     """The job of a Score request: it passes its logits on to the caller."""
@@ -91,8 +91,8 @@ class Scoring(Job):
     def __init__(self, request: Score) -> None:
         super().__init__(request.tokens, request.start)
 
-    def process_logits(self, rows: Floats) -> int:
-        self._check_finite(rows)
+    def process_logits(self, rows: Floats, deadline: float = math.inf) -> int:
+        check_finite(rows, self.next_output + 1)
         self.send(Logits(self.next_output, rows))
         return len(rows)
 
@@ -111,40 +111,74 @@ class Generation(Job):
             context if options.max_tokens < 0 else min(context, prompt + options.max_tokens)
         )
         self._ends = tokenizer.end_tokens | options.end_tokens
-        self._sampler = Sampler(options, self._ends if options.ignore_eos else (), constraint)
+        banned = self._ends if options.ignore_eos else ()
+        if options.seed == -1:
+            options = replace(options, seed=secrets.randbits(64))
+        self.masks = PrefetchedConstraint(constraint, self._size) if constraint else None
+        self._sampler = Sampler(options, banned, self.masks, tokenizer)
+        # A mask for each draft token would hold up the step, so drafts are drawn without them.
+        self._unconstrained = Sampler(options, banned, None, tokenizer) if constraint else None
         self._text = TextStream(tokenizer, options.stop)
         self._lines = LineCutter(request.lines) if request.lines else None
-        self._proposer = PromptLookupProposer(self.tokens) if options.speculate else None
+        self.speculates = options.speculate
         self._prompt_scores: list[tuple[float, Alternatives]] = []
         self._first_token = 0.0
 
-    def process_logits(self, rows: Floats) -> int:
+    @property
+    def draft_room(self) -> int:
+        """The longest draft that could be of use."""
+        return self._limit - len(self.tokens) - 1 if self.speculates and self.sampled else 0
+
+    def guess(self, logits: Floats, draft: list[int]) -> int | None:
+        """What it would sample after `draft`, were these a draft model's logits its own. None if
+        that is no token, or one that ends the answer.
+        """
+        if (missing := self._size - len(logits)) > 0:
+            logits = np.pad(logits, (0, missing), "minimum")
+        sampler, known = self._sampler, self.tokens
+        if self._unconstrained:  # It has drawn nothing, so to it the whole answer is a draft.
+            sampler, known = self._unconstrained, self.tokens[: self.prompt_tokens]
+            draft = self.tokens[self.prompt_tokens :] + draft
+        token = sampler.draft(logits[: self._size], known, draft)
+        return None if token in self._ends else token
+
+    def process_logits(self, rows: Floats, deadline: float = math.inf) -> int:
         """Score the prompt's rows, then sample, verifying the draft on the way.
 
         Every token is sampled from the real logits, as if there were no draft. If it equals the
         next draft token, the following row is valid too, and a step has been saved.
         """
+        count = len(rows)
         known = len(self.tokens) - self.next_output  # Rows past these belong to draft tokens.
-        self.drafted += max(0, len(rows) - known)
-        for index, row in enumerate(rows):
-            logits = row[: self._size]  # The rest is padding, which has no text.
-            self._check_finite(logits)
+        if count > known:
+            self.drafted += count - known
+        for index in range(count):
+            logits = rows[index, : self._size]  # The rest is padding, which has no text.
             if index < known - 1:
+                check_finite(logits, self.next_output + index + 1)
                 token = self.tokens[self.next_output + index + 1]
                 self._prompt_scores.append(_score(logits, token, self._options))
-            elif not self._sample(logits):
+                continue
+            if self.masks and not self.masks.is_ready(deadline):
+                self.parked = logits.copy()
                 break
-            elif index + 1 < len(rows) and self.tokens[-1] == self.draft[index + 1 - known]:
-                self.accepted += 1
-            else:
-                if self._proposer:
-                    self.draft = self._proposer.propose()[: self._limit - len(self.tokens) - 1]
+            goes_on = self._sample(logits) and index + 1 < count
+            if not goes_on or self.tokens[-1] != self.draft[index + 1 - known]:
                 break
+            self.accepted += 1
         return index + 1
+
+    def resume(self) -> None:
+        """Sample from the parked row, now that its mask is ready."""
+        if (logits := self.parked) is not None:
+            self.parked = None
+            self._sample(logits)
 
     def _sample(self, logits: Floats) -> bool:
         """Sample one token, and return whether the answer goes on."""
-        self._first_token = self._first_token or time.perf_counter()
+        if not self._first_token:
+            # The model may have fewer tokens than its tokenizer, and a draft must keep to those.
+            self._first_token, self._size = time.perf_counter(), len(logits)
         if len(self.tokens) == self._limit:
             self._complete("length")
             return False
@@ -160,11 +194,9 @@ class Generation(Job):
         logprob, top = None, None
         if options.logprobs or options.top_logprobs:
             logprob, top = _score(logits, token, options)
-        self.sampled.append(Token(token, text, logprob, top or None))
+        self.sampled.append(event := Token(token, text, logprob, top or None))
         if self._streamed:
-            self.events.put(
-                self.sampled[-1]
-            )  # The engine notifies, once the whole step is sampled.
+            self.events.put(event)  # The engine notifies, once the whole step is sampled.
         stopped = ended or self._text.stopped is not None
         if stopped or last:
             self._complete("stop" if stopped else "length")

@@ -6,38 +6,36 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from llathe.backends import Backend, Settings
 from llathe.engine.engine import Engine
-from llathe.engine.options import whole_number
+from llathe.engine.speculation.draft_model import MAX_PASS_TOKENS, DraftModelProposer
+from llathe.engine.speculation.drafting import Drafting
+from llathe.engine.speculation.prediction_head import PredictionHeadProposer
+from llathe.engine.speculation.prompt_lookup import PromptLookupProposer
+from llathe.engine.speculation.proposer import Proposer
+from llathe.engine.speculation.speculator import Speculator
 from llathe.engine.state.sizing import cache_budget, pool_size, slot_count
-from llathe.errors import RequestError
 from llathe.formats.checkpoint import Checkpoint
+from llathe.graph import Graph
 from llathe.models import Architecture, open_checkpoint
 from llathe.text import Tokenizer
+
+__all__ = [
+    "Drafting",
+    "build_engine",
+    "loading_progress",
+    "read_checkpoint",
+    "status_line",
+    "weight_bytes",
+]
 
 LOGIT_BYTES_PER_STEP = 128 << 20
 """A row of logits is up to 1 MiB, so a whole batch of them could outweigh a small model."""
 QUIET_SECONDS = 1.0
 """A load that is shorter shows no progress."""
 REDRAW_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Drafting:
-    """`load`'s arguments `draft` and `draft_max`."""
-
-    source: str | os.PathLike[str] | None = None
-    max_tokens: int | None = None
-
-    @classmethod
-    def parse(cls, source: object, max_tokens: object) -> "Drafting":
-        if not isinstance(source, str | os.PathLike | None) or source == "":
-            raise RequestError(
-                f'draft must be a model\'s source, "mtp" or "lookup", not {source!r:.60}'
-            )
-        return cls(source, None if max_tokens is None else whole_number("draft_max", max_tokens, 0))
 
 
 def build_engine(
@@ -51,18 +49,39 @@ def build_engine(
     progress: bool,
 ) -> tuple[Engine, tuple[str, ...]]:
     """Size the caches and compile the model. Return its engine, and the notes for its user."""
-    if drafting.source not in (None, "lookup") or drafting.max_tokens is not None:
-        raise RequestError("drafts come only from look-up so far")
+    drafter, notes = drafting.open(checkpoint, architecture, tokenizer, progress=progress)
     graph, weights = architecture.graph, weight_bytes(checkpoint)
+    both = graph
+    if drafter:
+        graph, weights = drafter.trunk or graph, weights + drafter.added_bytes
+        # The two models cache the same tokens, so they get as many pages out of one budget.
+        both = Graph(graph.nodes + drafter.graph.nodes)
     settings = replace(settings, context=architecture.context)
-    pages = pool_size(graph, settings, backend.page_size, weights)
-    budget = cache_budget(graph, settings, backend.page_size, cache_mib, weights)
-    settings = replace(settings, pages=pages, slots=slot_count(graph, budget, weights))
+    pages = pool_size(both, settings, backend.page_size, weights)
+    budget = cache_budget(both, settings, backend.page_size, cache_mib, weights)
+    settings = replace(settings, pages=pages, slots=slot_count(both, budget, weights))
+    proposers: list[Proposer] = [PromptLookupProposer()]
     with loading_progress(weights, wanted=progress) as advance:
-        program = backend.compile(graph, replace(settings, advance=advance))
+        settings = replace(settings, advance=advance)
+        program = backend.compile(graph, settings)
+        if drafter:
+            settings = replace(settings, context=drafter.context, max_tokens=MAX_PASS_TOKENS)
+            own = backend.compile(drafter.graph, settings, beside=program)
+            cost = _bytes_per_token(drafter.graph) / _bytes_per_token(graph)
+            arguments = own, drafter.graph.logits.width, cost, budget, tokenizer.end_tokens
+            if drafter.trunk:
+                proposers.append(PredictionHeadProposer(program, *arguments))
+            else:
+                proposers.append(DraftModelProposer(*arguments))
     vocabulary = graph.logits.width
     max_outputs = max(1, LOGIT_BYTES_PER_STEP // (4 * vocabulary))
-    return Engine(program, tokenizer, vocabulary, max_outputs, budget), architecture.notes
+    speculator = Speculator(proposers, drafting.max_tokens)
+    return Engine(program, tokenizer, vocabulary, max_outputs, budget, speculator), notes
+
+
+def _bytes_per_token(graph: Graph) -> float:
+    """The weights that one token reads, which is most of a decoding step's time."""
+    return sum(node.cost.weight_bytes * node.cost.share_per_token for node in graph.nodes)
 
 
 def read_checkpoint(

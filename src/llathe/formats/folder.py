@@ -11,6 +11,7 @@ from llathe.errors import ModelError
 from llathe.formats.checkpoint import PREDICTION_HEAD_NOTE, Checkpoint
 from llathe.formats.config import Translation, translate_config
 from llathe.formats.folder_experts import split_gate_and_up, stack_experts
+from llathe.formats.folder_head import HEAD_MODULES, as_layer, head_keys
 from llathe.formats.model_type import ModelTypes, Tensors
 from llathe.formats.safetensors import read_weights
 from llathe.formats.tensor import Tensor
@@ -59,12 +60,15 @@ def open_folder(folder: Path, model_types: ModelTypes) -> Checkpoint:
     model_type = config.model_type
     names = {**USUAL_NAMES, **model_type.tensor_names}
     tensors = {name: Tensor.from_floats(name, values) for name, values in config.vectors.items()}
-    notes = dict.fromkeys(config.notes)
-    for stored in _stored_tensors(folder, config).values():
+    notes, keys = dict.fromkeys(config.notes), config.keys
+    layers = (rf"layers\.{layer}\." for layer in config.prediction_layers)
+    skipped = [ROPE_BUFFER, *model_type.skipped_tensors, *layers]
+    head = _head_tensors(folder, config)
+    for stored in (_stored_tensors(folder, config, "|".join(skipped)) | head).values():
         if PREDICTION_HEAD.match(stored.name):
             notes[PREDICTION_HEAD_NOTE] = None
             continue
-        name = _gguf_name(stored.name, names)
+        name = _gguf_name(stored.name, names | HEAD_MODULES if stored.name in head else names)
         if name in tensors:
             raise ModelError(f"{folder} holds two tensors for {name}; one is {stored.name}")
         tensor = replace(stored, name=name)
@@ -79,15 +83,34 @@ def open_folder(folder: Path, model_types: ModelTypes) -> Checkpoint:
     if embedding and output and config.tied and _equal(embedding, output):
         del tensors["output.weight"]
 
+    if head:
+        keys = keys | head_keys(keys)
+        notes.pop(PREDICTION_HEAD_NOTE, None)
     metadata = {"general.architecture": config.architecture, "general.name": _model_name(folder)}
-    metadata |= {f"{config.architecture}.{key}": value for key, value in config.keys.items()}
+    metadata |= {f"{config.architecture}.{key}": value for key, value in keys.items()}
     return Checkpoint(folder, metadata, tensors, tuple(notes))
 
 
-def _stored_tensors(folder: Path, config: Translation) -> Tensors:
-    """The text model's tensors by their stored names, with scales joined and experts stacked."""
-    head = (rf"layers\.{layer}\." for layer in config.prediction_layers)
-    skipped = re.compile("|".join([ROPE_BUFFER, *config.model_type.skipped_tensors, *head]))
+def _head_tensors(folder: Path, config: Translation) -> Tensors:
+    """The prediction head's tensors as those of one more layer, or none if it cannot be run."""
+    if (starts := config.model_type.head_names) is None:
+        return {}
+    layer = config.keys["block_count"]
+    try:
+        stored = _stored_tensors(
+            folder, config, rf"{ROPE_BUFFER}|^(?!(model\.)?(mtp|layers\.{layer})\.)"
+        )
+    except ModelError:  # Its shard may have been left out, and the model does not need it.
+        return {}
+    head = as_layer(stored, layer, starts)
+    return head if f"model.layers.{layer}.eh_proj.weight" in head else {}
+
+
+def _stored_tensors(folder: Path, config: Translation, skip: str) -> Tensors:
+    """The tensors that `skip` does not find, by their stored names, with scales joined and experts
+    stacked.
+    """
+    skipped = re.compile(skip)
     if quantization := config.quantization:
         stored = quantization.join_scales(read_weights(folder, skipped, quantization.codes), folder)
     else:

@@ -50,6 +50,9 @@ class ModelType:
     """Modules that are named differently, without the layer's prefix, each with its GGUF name."""
     skipped_tensors: tuple[str, ...] = ()
     """Regular expressions that find stored tensors which are not the text model's weights."""
+    head_names: Mapping[str, str] | None = None
+    """None if it can have no prediction head. For one that is stored as `mtp.*`: expressions for
+    the starts of its names, each with what stands there when it is the layer after the last."""
     convert: Callable[[Tensors, Keys], Mapping[str, Tensor | None]] = field(
         default=lambda tensors, keys: {}
     )

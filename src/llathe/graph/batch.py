@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import chain, pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -44,7 +44,7 @@ class Segment(NamedTuple):
     target: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Span:
     """Consecutive tokens of one sequence, the first of them at `position`.
 
@@ -98,21 +98,35 @@ class Batch:
 
     @classmethod
     def of(cls, spans: Sequence[Span], copies: Copies = (), window_copies: Copies = ()) -> "Batch":
-        starts = [0, *accumulate(len(span.tokens) for span in spans)]
-        positions = (range(span.position, span.position + len(span.tokens)) for span in spans)
-        outputs = (range(end - s.outputs, end) for s, end in zip(spans, starts[1:], strict=True))
-        windowed = any(span.window_pages for span in spans)
-        windows = chain.from_iterable(span.window_pages or span.pages for span in spans)
+        tokens: list[int] = []
+        positions: list[int] = []
+        pages: list[int] = []
+        outputs: list[int] = []
+        starts, page_starts, windowed = [0], [0], False
+        for span in spans:
+            tokens.extend(span.tokens)
+            end = len(tokens)
+            positions += range(span.position, span.position + end - starts[-1])
+            outputs += range(end - span.outputs, end)
+            pages.extend(span.pages)
+            starts.append(end)
+            page_starts.append(len(pages))
+            windowed = windowed or bool(span.window_pages)
+        window_pages = window_pairs = None
+        if windowed:
+            tables = (span.window_pages or span.pages for span in spans)
+            window_pages = np.fromiter(chain.from_iterable(tables), np.int64)
+            window_pairs = _pairs(window_copies)
         return cls(
-            tokens=np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int64),
-            positions=np.fromiter(chain.from_iterable(positions), np.int64),
+            tokens=np.array(tokens, np.int64),
+            positions=np.array(positions, np.int64),
             starts=np.array(starts, np.int64),
-            pages=np.fromiter(chain.from_iterable(span.pages for span in spans), np.int64),
-            page_starts=np.array([0, *accumulate(len(span.pages) for span in spans)], np.int64),
-            outputs=np.fromiter(chain.from_iterable(outputs), np.int64),
-            copies=np.array(copies, np.int64).reshape(-1, 2),
-            window_pages=np.fromiter(windows, np.int64) if windowed else None,
-            window_copies=np.array(window_copies, np.int64).reshape(-1, 2) if windowed else None,
+            pages=np.array(pages, np.int64),
+            page_starts=np.array(page_starts, np.int64),
+            outputs=np.array(outputs, np.int64),
+            copies=_pairs(copies),
+            window_pages=window_pages,
+            window_copies=window_pairs,
             slots=[span.slots for span in spans],
         )
 
@@ -196,13 +210,14 @@ class Batch:
         _check_range("token id", tokens, vocabulary)
         _check_range("position", positions, context)
         for numbers in (self.pages, self.copies, self.window_pages, self.window_copies):
-            _check_range("page", [] if numbers is None else numbers.ravel().tolist(), pages)
+            if numbers is not None and numbers.size:
+                _check_range("page", numbers.ravel().tolist(), pages)
         _check_range("output row", self.outputs.tolist(), len(tokens))
         for (start, stop), (first, last) in zip(
             pairwise(starts), pairwise(page_starts), strict=True
         ):
             end = positions[start] + stop - start
-            if positions[start:stop] != list(range(positions[start], end)):
+            if stop - start > 1 and positions[start:stop] != list(range(positions[start], end)):
                 raise RequestError("a sequence's positions in a batch must be consecutive")
             if end > (last - first) * page_size:
                 raise RequestError(f"{last - first} pages cannot hold {end} positions")
@@ -222,8 +237,12 @@ class Batch:
             raise RequestError("a slot that is written must not be used again in the same batch")
 
 
+def _pairs(copies: Copies) -> Integers:
+    return np.array(copies, np.int64).reshape(-1, 2)
+
+
 def _partitions(starts: list[int], total: int) -> bool:
-    return starts[:1] == [0] and starts[-1] == total and all(a < b for a, b in pairwise(starts))
+    return starts[:1] == [0] and starts[-1] == total and starts == sorted(set(starts))
 
 
 def _check_range(what: str, values: list[int], limit: int) -> None:

@@ -6,11 +6,12 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from llathe.errors import ModelError
-from llathe.formats.checkpoint import Checkpoint
+from llathe.formats.checkpoint import PREDICTION_HEAD_NOTE, Checkpoint
 from llathe.formats.fields import Fields
 from llathe.formats.source import open_source
-from llathe.graph import Graph
+from llathe.graph import Graph, Rows
 from llathe.models.family import FAMILIES, MODEL_TYPES
+from llathe.models.prediction_head import has_head, is_only_a_head
 from llathe.models.transformer import Transformer
 
 __all__ = ["FAMILIES", "Architecture", "build", "open_checkpoint"]
@@ -38,8 +39,13 @@ def open_checkpoint(source: str | os.PathLike[str], *, progress: bool = False) -
     return open_source(source, MODEL_TYPES, progress=progress)
 
 
-def build(checkpoint: Checkpoint, context: int | None = None) -> Architecture:
-    """Check every hyperparameter and shape, and build the graph. No matrix is read."""
+def build(
+    checkpoint: Checkpoint, context: int | None = None, hidden: Rows | None = None
+) -> Architecture:
+    """Check every hyperparameter and shape, and build the graph. No matrix is read.
+
+    `hidden` is as for `Graph.of`.
+    """
     if not checkpoint.tensors:
         raise ModelError(f"{checkpoint.path} holds no weights")
     family = Fields(checkpoint.metadata, str(checkpoint.path)).text("general.architecture")
@@ -49,7 +55,11 @@ def build(checkpoint: Checkpoint, context: int | None = None) -> Architecture:
             f"these are: {', '.join(sorted(FAMILIES))}"
         )
     model = Transformer(checkpoint, family, context)
-    graph = Graph.of(FAMILIES[family](model))
+    if model.declares_head and is_only_a_head(checkpoint):
+        raise ModelError(f"{checkpoint.path} is only a prediction head: give it as a model's draft")
+    if model.declares_head and not has_head(checkpoint):
+        model.notes.append(PREDICTION_HEAD_NOTE)
+    graph = Graph.of(FAMILIES[family](model), hidden)
     if unused := model.unused():
         model.notes.append(f"unused tensors: {', '.join(unused)}")
     notes, used = tuple(model.notes), frozenset(model.used)

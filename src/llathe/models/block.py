@@ -32,7 +32,8 @@ class Block:
         """A setting that is one number or a list of one for each layer. It may be 0."""
         if (counts := self.model.by_layer(key)) is None:
             return self.model.settings.integer(key, default, least=0)
-        return counts[self.index]
+        # A prediction head is past the list's end, and is like the fullest of the layers.
+        return counts[self.index] if self.index < len(counts) else max(counts)
 
     @property
     def heads(self) -> int:

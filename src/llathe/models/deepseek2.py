@@ -8,6 +8,7 @@ from llathe.formats.folder_experts import expert_keys
 from llathe.formats.model_type import SILU, Changes, Keys, ModelType, Tensors
 from llathe.formats.rope_config import rope_parameters, yarn_attention_factor
 from llathe.graph import Node
+from llathe.models.block import Block
 from llathe.models.experts import (
     SIGMOID,
     SOFTMAX,
@@ -16,7 +17,7 @@ from llathe.models.experts import (
     routed_experts,
     shared_expert,
 )
-from llathe.models.family import family
+from llathe.models.family import Layer, family, prediction_head
 from llathe.models.latent_attention import LatentSizes, latent_attention, split_keys_and_values
 from llathe.models.query_scaling import query_scaling
 from llathe.models.rotary import rotary, yarn_magnitude
@@ -94,6 +95,7 @@ V2 = ModelType(
         "mlp.gate.e_score_correction": "exp_probs_b",
         **{f"mlp.shared_experts.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
     },
+    head_names={},
     convert=split_kv_b,
 )
 V3_DEFAULTS = {
@@ -124,13 +126,25 @@ GLM_DEFAULTS = V3_DEFAULTS | {
     replace(V2, name="glm4_moe_lite", defaults=GLM_DEFAULTS),
 )
 def deepseek2(model: Transformer) -> Node:
+    x, layer = model.embed(), layer_of(model)
+    for block in model.blocks():
+        x = layer(block, x)
+    return model.logits(model.rms_norm(x, "output_norm"))
+
+
+@prediction_head("deepseek2")
+def head_layer(block: Block, x: Node) -> Node:
+    return layer_of(block.model)(block, x)
+
+
+def layer_of(model: Transformer) -> Layer:
     # With `mscale_all_dim`, YaRN's magnitude goes to the whole score and not to the rotated part.
     mscale_all_dim = 10 * model.settings.number("rope.scaling.yarn_log_multiplier", 0, least=0)
     rotation = rotary(model, interleaved=True, mscale_all_dim=1 if mscale_all_dim else 0)
     sizes, scaling = LatentSizes.of(model), query_scaling(model)
     scale = yarn_magnitude(model, mscale_all_dim) ** 2 / (sizes.plain + sizes.rotated) ** 0.5
-    x = model.embed()
-    for block in model.blocks():
+
+    def layer(block: Block, x: Node) -> Node:
         x += latent_attention(block, block.rms_norm(x, "attn_norm"), rotation, scale, scaling)
         normed = block.rms_norm(x, "ffn_norm")
         if has_dense_mlp(block):
@@ -139,4 +153,6 @@ def deepseek2(model: Transformer) -> Node:
             x += routed_experts(block, normed, "silu", grouped_router(block))
             if model.settings.integer("expert_shared_count", least=0):
                 x += shared_expert(block, normed)
-    return model.logits(model.rms_norm(x, "output_norm"))
+        return x
+
+    return layer

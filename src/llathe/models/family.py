@@ -4,14 +4,19 @@ from collections.abc import Callable
 
 from llathe.formats.model_type import ModelType
 from llathe.graph import Node
+from llathe.models.block import Block
 from llathe.models.transformer import Transformer
 
 Forward = Callable[[Transformer], Node]
 """Builds a family's forward pass, and returns the node of its logits [rows, vocabulary]."""
 
-# Both are by GGUF's `general.architecture`.
+Layer = Callable[[Block, Node], Node]
+"""Builds one block: [rows, width] to [rows, width]."""
+
+# All are by GGUF's `general.architecture`.
 FAMILIES: dict[str, Forward] = {}
 MODEL_TYPES: dict[str, tuple[ModelType, ...]] = {}
+HEAD_LAYERS: dict[str, Layer] = {}
 
 
 def family(architecture: str, *model_types: ModelType) -> Callable[[Forward], Forward]:
@@ -21,5 +26,15 @@ def family(architecture: str, *model_types: ModelType) -> Callable[[Forward], Fo
         FAMILIES[architecture] = forward
         MODEL_TYPES[architecture] = (*MODEL_TYPES.get(architecture, ()), *model_types)
         return forward
+
+    return register
+
+
+def prediction_head(*architectures: str) -> Callable[[Layer], Layer]:
+    """Register the block of these architectures' multi-token prediction heads."""
+
+    def register(layer: Layer) -> Layer:
+        HEAD_LAYERS.update(dict.fromkeys(architectures, layer))
+        return layer
 
     return register

@@ -12,7 +12,7 @@ from llathe.formats.model_type import SILU, Keys, ModelType
 from llathe.graph import Node
 from llathe.models.block import Block
 from llathe.models.experts import expert_count, grouped_router, has_dense_mlp, routed_experts
-from llathe.models.family import family
+from llathe.models.family import family, prediction_head
 from llathe.models.llama import permute_qk
 from llathe.models.scans import mamba2
 from llathe.models.transformer import Transformer
@@ -88,6 +88,7 @@ DENSE = ModelType(
         "embeddings": "token_embd",
         "norm": "attn_norm",
         "norm_f": "output_norm",
+        "post_attention_layernorm": "post_attention_norm",
         **scan_names("mixer"),
         **{f"mixer.{x}_proj": f"attn_{x}" for x in "qkv"},
         "mixer.o_proj": "attn_output",
@@ -103,10 +104,19 @@ DENSE = ModelType(
     },
     convert=lambda tensors, keys: {**permute_qk(tensors, keys), **convert_mamba2(tensors, keys)},
 )
+MIXTURE = replace(
+    DENSE,
+    applies=lambda config: "E" in layer_pattern(config),
+    head_names={
+        r"mtp\.layers\.1\.norm\.": "post_attention_layernorm.",
+        r"mtp\.layers\.1\.final_layernorm\.": "shared_head.norm.",
+        r"mtp\.layers\.[01]\.": "",
+    },
+)
 
 
 @family("nemotron_h", DENSE)
-@family("nemotron_h_moe", replace(DENSE, applies=lambda config: "E" in layer_pattern(config)))
+@family("nemotron_h_moe", MIXTURE)
 def nemotron_h(model: Transformer) -> Node:
     # Some files give the epsilon only under LayerNorm's key.
     settings, key = model.settings, "attention.layer_norm_rms_epsilon"
@@ -121,9 +131,20 @@ def nemotron_h(model: Transformer) -> Node:
         elif has_dense_mlp(block):
             x += block.mlp(normed, "relu_squared")
         else:
-            x += latent_experts(block, normed)
-            x += block.mlp(normed, "relu_squared", suffix="_shexp")
+            x = add_experts(block, x, normed)
     return model.logits(model.rms_norm(x, "output_norm"))
+
+
+@prediction_head("nemotron_h_moe")
+def head_layer(block: Block, x: Node) -> Node:
+    """A layer of attention and a layer of experts, which GGUF has as one block."""
+    x += block.attention(block.rms_norm(x, "attn_norm"), None)
+    return add_experts(block, x, block.rms_norm(x, "post_attention_norm"))
+
+
+def add_experts(block: Block, x: Node, normed: Node) -> Node:
+    x += latent_experts(block, normed)
+    return x + block.mlp(normed, "relu_squared", suffix="_shexp")
 
 
 def latent_experts(block: Block, x: Node) -> Node:

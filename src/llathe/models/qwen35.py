@@ -8,10 +8,10 @@ from llathe.formats.fields import Fields
 from llathe.formats.folder_scans import convert_delta_net, scan_keys, scan_names, tile_value_heads
 from llathe.formats.model_type import SILU, Changes, Keys, ModelType, Tensors
 from llathe.formats.rope_config import rope_parameters
-from llathe.graph import Node
+from llathe.graph import Node, Rotary
 from llathe.models.block import Block
 from llathe.models.experts import gated_shared_expert, has_dense_mlp, routed_experts, softmax_router
-from llathe.models.family import family
+from llathe.models.family import family, prediction_head
 from llathe.models.gemma import add_one_to_norms
 from llathe.models.qwen2_moe import mixture_keys
 from llathe.models.rotary import rotary
@@ -79,6 +79,13 @@ DENSE = ModelType(
         **{f"mlp.shared_expert.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
     },
     skipped_tensors=(r"(^|\.)visual\.",),
+    head_names={
+        r"mtp\.layers\.0\.": "",
+        r"mtp\.fc\.": "eh_proj.",
+        r"mtp\.pre_fc_norm_embedding\.": "enorm.",
+        r"mtp\.pre_fc_norm_hidden\.": "hnorm.",
+        r"mtp\.norm\.": "shared_head.norm.",
+    },
     convert=convert_and_tile,
 )
 MIXTURE = replace(
@@ -104,14 +111,27 @@ def delta_net_hybrid(model: Transformer, *, tiled: bool) -> Node:
         if is_recurrent(block):
             x += delta_net(block, normed, tiled=tiled)
         else:
-            x += block.attention(normed, rotation, qk_norm=True, gated=True)
-        normed = block.rms_norm(x, "post_attention_norm")
-        if has_dense_mlp(block):
-            x += block.gated_mlp(normed, "silu")
-        else:
-            x += routed_experts(block, normed, "silu", softmax_router(model))
-            x += gated_shared_expert(block, normed)
+            x += attention(block, normed, rotation)
+        x = add_feed_forward(block, x)
     return model.logits(model.rms_norm(x, "output_norm"))
+
+
+@prediction_head("qwen35", "qwen35moe", "qwen3next")
+def head_layer(block: Block, x: Node) -> Node:
+    x += attention(block, block.rms_norm(x, "attn_norm"), rotary(block.model))
+    return add_feed_forward(block, x)
+
+
+def attention(block: Block, x: Node, rotation: Rotary | None) -> Node:
+    return block.attention(x, rotation, qk_norm=True, gated=True)
+
+
+def add_feed_forward(block: Block, x: Node) -> Node:
+    normed = block.rms_norm(x, "post_attention_norm")
+    if has_dense_mlp(block):
+        return x + block.gated_mlp(normed, "silu")
+    x += routed_experts(block, normed, "silu", softmax_router(block.model))
+    return x + gated_shared_expert(block, normed)
 
 
 def is_recurrent(block: Block) -> bool:

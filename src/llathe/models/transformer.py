@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from llathe.errors import ModelError, RequestError
-from llathe.formats.checkpoint import PREDICTION_HEAD_NOTE, Checkpoint
+from llathe.formats.checkpoint import Checkpoint
 from llathe.formats.fields import Fields
 from llathe.formats.tensor import Floats, Tensor
 from llathe.graph import Activation, Embed, Linear, Node, Norm, SoftCap
@@ -30,8 +30,7 @@ class Transformer:
         blocks = settings.integer("block_count")
         self.depth = blocks - settings.integer("nextn_predict_layers", 0, least=0, most=blocks - 1)
         self._prediction_blocks = range(self.depth, blocks)
-        if self._prediction_blocks:
-            self.notes.append(PREDICTION_HEAD_NOTE)
+        self.declares_head = self.depth < blocks
         self.width = settings.integer("embedding_length")
         self.heads = self._largest("attention.head_count")
         self.kv_heads = self._largest("attention.head_count_kv", self.heads)

@@ -1,10 +1,11 @@
 """The continuous-batching scheduler, with chunked prefill and preemption. It touches no tensor."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from llathe.engine.state.pages import PagePool, PageTable, pages_for
-from llathe.engine.state.snapshots import MAX_DRAFT_SLOTS
 from llathe.graph import Span
 
 MAX_PREFILLS = 32
@@ -13,8 +14,8 @@ MIN_SHARED_PREFIX = 16
 """A prompt is deferred for a step while another computes this many tokens of its prefix, or all
 that it has left. It then finds them in the prefix cache.
 """
-MAX_SPECULATIVE_STEP = 1 + MAX_DRAFT_SLOTS
-"""Drafts fill a step up to this many tokens, which the CPU multiplies in one pass."""
+MAX_SPECULATIVE_STEP = 16
+"""Drafts fill a step up to this many tokens at most. A larger one is bound by arithmetic."""
 
 
 @dataclass(eq=False)
@@ -41,7 +42,9 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        """Tokens that are not computed yet: 1 while decoding, and more during prefill."""
+        """Tokens that are not computed yet: 1 while decoding, and more during prefill. With none,
+        a sequence is left out of steps.
+        """
         return len(self.tokens) - self.computed
 
     @property
@@ -54,6 +57,8 @@ Schedule = dict[Sequence, Span]
 """One step: the span of tokens that each sequence runs."""
 SpanEnds = dict[Sequence, int]
 """A schedule in the making: the position at which each sequence's span will end."""
+Drafter = Callable[[list[Any], int], None]
+"""Sets the `draft` of a step's sequences, to at most so many tokens in all."""
 
 
 class Scheduler:
@@ -74,12 +79,14 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
+        self._uncommitted: set[Sequence] = set()
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self._uncommitted.discard(sequence)
         self.pool.release(sequence.pages)
 
     def reset(self) -> None:
@@ -88,31 +95,39 @@ class Scheduler:
             self._preempt()
         self.pool.clear_cache()
 
-    def schedule(self, chunk: int) -> Schedule:
+    def schedule(self, chunk: int, drafter: Drafter | None = None) -> Schedule:
         """The next step: a token for each decoding sequence, and up to `chunk` tokens of prefill.
-        If there is no prefill, draft tokens fill the step instead.
+        If there is no prefill, draft tokens fill the step instead. It is empty if no sequence
+        that has its pages has a pending token.
 
         A schedule that is never committed does no harm, though a sequence whose recurrent state it
         was to update goes back to a snapshot.
         """
-        for sequence in self.running:
-            if self.pool.has_lost_state(sequence.pages):
-                self.pool.abandon(sequence.pages)
+        pool = self.pool
+        for sequence in self._uncommitted:
+            if pool.has_lost_state(sequence.pages):
+                pool.abandon(sequence.pages)
                 sequence.computed = 0
         if self.waiting:
             self._admit()
         # Rows of logits go to the oldest sequences first, so that none starves.
-        oldest = self.running[: self._max_outputs]
-        ends = {sequence: len(sequence.tokens) for sequence in oldest if sequence.pending == 1}
-        prefilling = any(sequence.pending > 1 for sequence in self.running)
+        ends: SpanEnds = {}
+        prefilling = False
+        for place, sequence in enumerate(self.running):
+            if (pending := sequence.pending) > 1:
+                prefilling = True
+            elif pending and place < self._max_outputs:
+                ends[sequence] = sequence.computed + 1
         if prefilling:
             self._add_prefills(ends, min(chunk, self._max_batch_tokens - len(ends)))
+        chosen = bool(ends)
         self._allocate_pages(ends)
-        if self.running and not ends:  # All that were chosen had to make way for an older one.
-            return self.schedule(chunk)
-        if not prefilling:
-            self._add_drafts(ends)
-        return {sequence: _span(sequence, stop, self.pool) for sequence, stop in ends.items()}
+        if chosen and not ends:  # All that were chosen had to make way for an older one.
+            return self.schedule(chunk, drafter)
+        if ends and not prefilling:
+            self._add_drafts(ends, drafter)
+        self._uncommitted = set(ends)
+        return {sequence: _span(sequence, stop, pool) for sequence, stop in ends.items()}
 
     def commit(self, sequence: Sequence, span: Span, rows: int) -> None:
         """Record that a span has run, and that its first `rows` of logits were used.
@@ -124,6 +139,7 @@ class Scheduler:
         self.pool.record(sequence.pages, sequence.tokens, span.position, stop)
         sequence.computed, sequence.max_computed = stop, max(stop, sequence.max_computed)
         sequence.next_output += rows
+        self._uncommitted.discard(sequence)
 
     def _admit(self) -> None:
         """Move waiting sequences to `running`, in order, while there are pages for their tokens."""
@@ -193,9 +209,13 @@ class Scheduler:
         self.preemptions += 1
         return sequence
 
-    def _add_drafts(self, ends: SpanEnds) -> None:
+    def _add_drafts(self, ends: SpanEnds, drafter: Drafter | None) -> None:
         """Extend the decoding spans with their draft tokens, while the step has room."""
         room = min(MAX_SPECULATIVE_STEP, self._max_outputs) - len(ends)
+        if (room := min(room, self.pool.max_draft_tokens)) <= 0:
+            return
+        if drafter:
+            drafter(list(ends), room)
         for sequence, stop in ends.items():
             count = min(room, len(sequence.draft))
             if count > 0 and self.pool.grow(sequence.pages, stop + count):
@@ -211,9 +231,11 @@ def _computes_prefix_of(leader: Sequence, follower: Sequence) -> bool:
 
 
 def _span(sequence: Sequence, stop: int, pool: PagePool) -> Span:
-    tokens = sequence.tokens[sequence.computed : stop]
-    tokens += sequence.draft[: max(0, stop - len(sequence.tokens))]
-    pages = [page.number for page in sequence.pages]
+    start, table = sequence.computed, sequence.pages
+    tokens = sequence.tokens[start:stop]
+    if drafted := stop - start - len(tokens):
+        tokens += sequence.draft[:drafted]
     outputs = max(0, stop - sequence.next_output)
-    slots = pool.slots(sequence.pages, sequence.tokens, sequence.computed, stop)
-    return Span(tokens, sequence.computed, pages, outputs, pool.window_table(sequence.pages), slots)
+    slots = pool.slots(table, sequence.tokens, start, stop)
+    pages = [page.number for page in table]
+    return Span(tokens, start, pages, outputs, pool.window_table(table), slots)

@@ -9,7 +9,7 @@ from bisect import bisect_left, insort
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from llathe.graph.batch import FIRST_SLOT, Slots
+from llathe.graph.batch import FIRST_SLOT, Copies, Slots
 
 _TOKENS = attrgetter("tokens")
 
@@ -54,6 +54,8 @@ class PagePool:
 
     max_sequences = 2**31
     """That may run at once."""
+    max_draft_tokens = 2**31
+    """That a step may have, of all its sequences."""
 
     def __init__(self, pages: int, page_size: int, budget: int) -> None:
         self.size, self.page_size, self._budget = pages, page_size, budget
@@ -71,6 +73,11 @@ class PagePool:
     @property
     def available(self) -> int:
         return len(self._freed) + len(self._cached) + self.size - self._touched
+
+    def take_copies(self) -> tuple[Copies, Copies]:
+        """`copies` and `window_copies`, for the step that makes them."""
+        taken, self.copies, self.window_copies = (self.copies, self.window_copies), [], []
+        return taken
 
     def window_table(self, table: PageTable) -> list[int] | None:
         """The table for sliding-window layers, if the model has any."""
@@ -90,8 +97,8 @@ class PagePool:
 
     def grow(self, table: PageTable, positions: int) -> bool:
         """Extend a table to hold `positions`, or take nothing and return False."""
-        missing = pages_for(positions, self.page_size) - len(table)
-        if missing > 0:
+        if positions > len(table) * self.page_size:
+            missing = pages_for(positions, self.page_size) - len(table)
             if missing > self.available:
                 return False
             table += [self._allocate() for _ in range(missing)]
@@ -141,7 +148,12 @@ class PagePool:
 
     def record(self, table: PageTable, tokens: list[int], start: int, stop: int) -> None:
         """Enter `tokens[start:stop]` in the prefix tree, now that their pages hold them."""
-        self._enter(table, tokens, start, stop)
+        page = table[start // self.page_size]
+        stays_open = len(page.tokens) + stop - start < self.page_size
+        if stays_open and page.tokens and len(page.siblings) == 1:  # As in most decoding steps.
+            page.tokens += tokens[start:stop]
+        else:
+            self._enter(table, tokens, start, stop)
 
     def _enter(self, table: PageTable, tokens: list[int], start: int, stop: int) -> None:
         size = self.page_size

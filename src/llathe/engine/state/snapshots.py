@@ -97,6 +97,8 @@ class SnapshotPool(PagePool):
     evicted first, so conversations are thinned before any loses its last.
     """
 
+    max_draft_tokens = MAX_DRAFT_SLOTS
+
     def __init__(self, *sizes: Any, slots: int, snapshots: int, turn_ends: Collection[int]) -> None:
         super().__init__(*sizes)
         self.max_sequences = (slots - slots_needed(0, snapshots)) // 2
