@@ -124,5 +124,11 @@ def test_probes_find_that_drafts_have_begun_to_pay(tokenizer):
     assert machine.speedup(30, 2000) > 1.5
 
 
+def test_a_prompt_is_read_whole_if_that_is_cheaper_than_was_guessed(tokenizer):
+    machine = Machine(tokenizer, 0.8, 0.02, 0.05)
+    machine.skip = lambda job, kept: pytest.fail(f"only {kept} tokens were read")
+    assert machine.speedup(1500, 300) > 1.3
+
+
 def test_a_long_prompt_is_read_as_far_as_the_credit_goes(tokenizer):
     assert Machine(tokenizer, 0.8, 0.15, 0.05).speedup(3000, 600) > 1.25

@@ -49,6 +49,7 @@ class _Account:
         # Its first few passes compile kernels.
         self.drafting = Median(proposer.cost, weight=3)
         self.reading = Median(proposer.cost / TOKENS_PER_PASS)
+        self.has_read = False
         self.idle_steps, self.probe_interval = 0, PROBE_INTERVALS[0]
 
 
@@ -189,12 +190,15 @@ class Speculator:
         proposer, price = account.proposer, account.reading.value
         if (backlog := proposer.backlog(job)) <= SHORT_BACKLOG:
             return True
-        if backlog > (affordable := min(self._credit, worth) / price):
+        chunk = max(MIN_CONTEXT, int(STEP_SECONDS / (price * unit)))
+        if not account.has_read:  # A guessed price should not decide how much it gets to see.
+            chunk, account.has_read = MIN_CONTEXT, True
+        elif backlog > (affordable := min(self._credit, worth) / price):
             # Something is left for errors in the price, or it would soon have to start again.
             if (kept := int(0.75 * affordable)) < MIN_CONTEXT:
                 return False
             proposer.skip(job, kept)
-        chunk, start = max(MIN_CONTEXT, int(STEP_SECONDS / (price * unit))), self._clock()
+        start = self._clock()
         if count := proposer.read(job, chunk):
             self._credit -= count * price
             if count >= SHORT_BACKLOG:
