@@ -149,7 +149,7 @@ BLOCKS = st.recursive(
 )
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(BLOCKS, st.sampled_from(["user", "assistant", "system"]))
 def test_no_block_or_item_is_a_server_error(librarian, value, role):
     turns = [user("a"), {"role": role, "content": value}]

@@ -2,8 +2,8 @@ import json
 
 import pytest
 from support.library import ANSWER, CALLS, THOUGHT, Messages, ask, text, user
+from support.texts import byte_level
 
-from llathe.chat import ChatDefaults
 from llathe.server.dialects.anthropic.request import MessageRequest
 
 PATH = Messages.path
@@ -16,9 +16,8 @@ def body(content, **fields):
     return Messages().body("Be kind.", [user(content)]) | fields
 
 
-def translate(defaults=None, **fields):
-    request = MessageRequest.parse({"messages": [user("Hi")]} | fields)
-    return request.chat_request(defaults or ChatDefaults())
+def translate(**fields):
+    return MessageRequest.parse({"messages": [user("Hi")]} | fields).chat_request()
 
 
 def assemble(events):
@@ -80,6 +79,13 @@ def test_a_message_whole_and_streamed(librarian, cue, fields, content, stop):
     assert Messages().prompt_and_cached(streamed) == (counted, counted - 1)
 
 
+def test_a_call_that_is_cut_off_is_not_one_to_run(librarian):
+    whole = ask(librarian, PATH, body("§2", max_tokens=2)).json
+    assert (whole["content"], whole["stop_reason"]) == ([text("One moment.")], "max_tokens")
+    streamed = assemble(ask(librarian, PATH, body("§2", max_tokens=2, stream=True)).events)
+    assert streamed["stop_reason"] == "max_tokens"
+
+
 def test_what_a_coding_agent_adds_changes_nothing(librarian):
     plain = ask(librarian, PATH, body("Plain §4")).json
     extras = {
@@ -120,6 +126,12 @@ def test_blocks_become_messages():
     ]
 
 
+@pytest.mark.parametrize("content", ["", [], None])
+def test_an_empty_turn_of_the_user_s_still_ends_the_assistant_s(content):
+    turns = [user("Hi"), {"role": "assistant", "content": "Hello"}, user(content)]
+    assert translate(messages=turns).messages[-1]["role"] == "user"
+
+
 def test_a_system_message_can_change_the_tools():
     changes = [
         {"type": "tool_addition", "tool": {"definition": Messages.tools[2]}},
@@ -134,17 +146,22 @@ def test_a_system_message_can_change_the_tools():
 @pytest.mark.parametrize(
     ("fields", "effort", "enabled"),
     [
-        ({}, "none", None),
-        ({"defaults": ChatDefaults({"enable_thinking": True})}, None, None),
+        ({}, None, None),
         ({"output_config": {"effort": "low"}}, "low", None),
         ({"thinking": {"type": "disabled"}, "output_config": {"effort": "low"}}, "none", None),
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, None, True),
     ],
 )
-def test_the_model_thinks_only_if_something_asks_it(fields, effort, enabled):
+def test_thinking_and_effort(fields, effort, enabled):
     chat = translate(**fields)
     assert chat.reasoning_effort == effort
     assert chat.template_variables.get("enable_thinking") == enabled
+
+
+def test_a_thinking_budget_is_the_reasoning_budget():
+    thinking = {"type": "enabled", "budget_tokens": 9}
+    request = MessageRequest.parse({"messages": [], "thinking": thinking})
+    assert request.options(byte_level())["reasoning_budget"] == 9
 
 
 def test_an_output_format_binds_the_answer(librarian):

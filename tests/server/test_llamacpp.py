@@ -107,6 +107,15 @@ def test_samplers_that_are_left_out_are_off(server):
     assert text(samplers=["top_k"]) == text(temperature=1, top_p=1, min_p=0) != text()
 
 
+@pytest.mark.parametrize(
+    "fields", [{"top_n_sigma": 0.1}, {"xtc_probability": 1, "xtc_threshold": 0.01}]
+)
+def test_the_newer_samplers_reach_the_engine(server, fields):
+    body = {"prompt": "a", "n_predict": 16, "seed": 1}
+    plain, changed = (server.post("/completion", x).json["content"] for x in (body, body | fields))
+    assert plain != changed
+
+
 def test_tokens_and_templates(server):
     text = "the é<|endoftext|>"
     tokens = server.post("/tokenize", {"content": text}).json["tokens"]

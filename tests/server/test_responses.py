@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support.library import ANSWER, CALLS, PATCH, THOUGHT, Responses, ask, text, user
+from support.library import ANSWER, CALLS, PATCH, THOUGHT, Chat, Responses, ask, text, user
 
 from llathe.server.dialects.responses.request import Conversation
 
@@ -87,6 +87,13 @@ def test_a_response_whole_and_streamed(librarian, cue, limit, output, reasoning_
     assert Responses().prompt_and_cached(streamed) == (counted, counted - 1)
 
 
+@pytest.mark.parametrize("cue", ["§3", "§6"])
+def test_a_call_that_is_cut_off_is_incomplete(librarian, cue):
+    request = body(cue, max_output_tokens=1, stream=True)
+    (item,) = assemble(ask(librarian, PATH, request).events)["output"]
+    assert item["status"] == "incomplete" and item["type"].endswith("_call")
+
+
 def test_what_a_coding_agent_adds_changes_nothing(librarian):
     ask(librarian, PATH, body("Plain §4", instructions="Be kind."))
     items = [
@@ -135,6 +142,18 @@ def test_reasoning_returns_through_its_encrypted_content_alone(librarian):
     item = reply["output"][0] | {"content": None}
     (turn,) = Conversation.parse({"input": [item]}).chat_request().messages
     assert turn["reasoning_content"] == THOUGHT
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_strict_format_refuses_what_cannot_be_enforced(librarian, strict):
+    named = {"schema": {"type": "array", "uniqueItems": True}, "strict": strict}
+    kind = {"type": "json_schema"}
+    for path, request in (
+        (PATH, {"input": "Hi", "text": {"format": kind | named}}),
+        (Chat.path, {"messages": [user("Hi")], "response_format": kind | {"json_schema": named}}),
+    ):
+        answer = librarian.post(path, request | {"max_tokens": 1})
+        assert (answer.status, b"uniqueItems" in answer.data) == (400 if strict else 200, strict)
 
 
 def test_a_text_format_binds_the_answer(librarian):

@@ -27,6 +27,7 @@ SCRIPT = {
         *call_pieces("find_loan", shelf=7000),
     ],
     "6": call_pieces("desk__patch", input=PATCH),
+    "7": call_pieces("find_book", day="sun"),
 }
 CONTEXT = 1 << 18
 
@@ -76,8 +77,7 @@ class Messages:
     )
 
     def body(self, system, history):
-        thinking = {"type": "adaptive"}
-        return {"system": system, "messages": history, "tools": self.tools, "thinking": thinking}
+        return {"system": system, "messages": history, "tools": self.tools}
 
     def turn(self, reply, result):
         ids = [block["id"] for block in reply["content"] if block["type"] == "tool_use"]

@@ -113,6 +113,14 @@ class Sampling(Streaming):
     repeat_last_n: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: Many[Stop] | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
     mirostat: int | None = None
     mirostat_tau: float | None = None
     mirostat_eta: float | None = None
@@ -126,6 +134,13 @@ class Sampling(Streaming):
     grammar: str | None = Field(None, description="GBNF.")
     cache_prompt: bool | None = None
     speculate: bool | None = None
+    token_healing: bool | None = None
+    reasoning_budget: int | None = Field(
+        None,
+        validation_alias=AliasChoices(
+            "reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"
+        ),
+    )
 
     @field_validator("stop", mode="before")
     @classmethod

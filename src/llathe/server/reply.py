@@ -197,8 +197,10 @@ class StreamableReply(Reply):
         while self._reported or interval > 0:
             due = 0 if self._reported else self._last_sent + interval - time.monotonic()
             await asyncio.sleep(max(due, TICK_SECONDS))
-            admitted = [(i, job) for i in self._reported if (job := self.jobs[i]).pages]
-            data = b"".join(self._report(index, job.computed) for index, job in admitted)
+            states = [(index, self.jobs[index].progress()) for index in self._reported]
+            data = b"".join(
+                self._report(i, x.computed_tokens) for i, x in states if x.state == "prompt"
+            )
             if not data and 0 < interval <= time.monotonic() - self._last_sent:
                 data = self.keep_alive()
             await self._write(data, send)

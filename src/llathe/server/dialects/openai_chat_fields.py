@@ -7,22 +7,26 @@ from pydantic import Field
 from llathe.chat import AllowedTools, ChatRequest, NamedTool, ReasoningFormat, ToolChoice
 from llathe.server.bodies import Body, Json, Many
 from llathe.server.errors import invalid
+from llathe.text.grammars.schema import Schema
 
 
 class NamedSchema(Body):
     schema_: Json = Field({}, alias="schema")
+    strict: bool = Field(False, description="Refuse a keyword that cannot be enforced.")
 
 
-class ResponseFormat(Body):
+class ResponseFormat(NamedSchema):
+    """Chat has the schema in `json_schema`. Responses and llama.cpp have it beside the type."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema = NamedSchema.parse({})
-    schema_: Json = Field({}, alias="schema", description="Where llama.cpp also takes it.")
 
-    def constraint(self) -> Json | None:
+    def constraint(self) -> Schema | None:
         """The JSON schema that the answer must follow, if any."""
         if self.type == "text":
             return None
-        return self.json_schema.schema_ or self.schema_ or {"type": "object"}
+        value = self.json_schema.schema_ or self.schema_ or {"type": "object"}
+        return Schema(value, self.strict or self.json_schema.strict)
 
 
 class Conversation(Body):

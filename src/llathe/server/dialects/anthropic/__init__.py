@@ -30,8 +30,8 @@ dialect = Dialect("Anthropic", AnthropicErrors(), prefixes=("/v1/messages",))
 def messages(service: Service, body: MessageRequest) -> Reply:
     """Answer a conversation, as Anthropic's Messages API does."""
     served = service.pick(body.model, service.chat)
-    chat, options = body.chat_request(served.chat_defaults), body.options(served.tokenizer)
-    prepared = served.prepare_chat("messages", chat, served.options(options), body.stream)
+    options = served.options(body.options(served.tokenizer))
+    prepared = served.prepare_chat("messages", body.chat_request(), options, body.stream)
     return MessageReply(served, prepared, body)
 
 
@@ -39,5 +39,4 @@ def messages(service: Service, body: MessageRequest) -> Reply:
 def count_tokens(service: Service, body: Conversation) -> Json:
     """The length of a conversation's prompt, with its tools."""
     served = service.pick(body.model, service.chat)
-    chat = body.chat_request(served.chat_defaults)
-    return {"input_tokens": len(served.chat_prompt("messages", chat))}
+    return {"input_tokens": len(served.chat_prompt("messages", body.chat_request()))}

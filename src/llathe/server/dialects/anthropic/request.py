@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from llathe.chat import ChatDefaults, ChatRequest, NamedTool, ToolChoice
+from llathe.chat import ChatRequest, NamedTool, ToolChoice
 from llathe.server import request_limits
 from llathe.server.bodies import Body, Json, Many, Sampling, Stop
 from llathe.server.dialects.translation import (
@@ -70,15 +70,13 @@ class Conversation(Body):
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: Json = Field({})
 
-    def chat_request(self, defaults: ChatDefaults) -> ChatRequest:
-        """These fields, translated. As in this API, the model thinks only if something asks it."""
+    def chat_request(self) -> ChatRequest:
+        """These fields, translated for the conversation core."""
         effort, variables = self.output_config.effort, self.chat_template_kwargs
-        if self.thinking and self.thinking.type != "disabled":
-            variables = {"enable_thinking": True} | variables
-        elif self.thinking or not (
-            effort or _THINKING_VARIABLES & {*variables, *defaults.template_variables}
-        ):
+        if self.thinking and self.thinking.type == "disabled":
             effort = "none"
+        elif self.thinking:
+            variables = {"enable_thinking": True} | variables
         return ChatRequest(
             list(self._messages()),
             self._tools(),
@@ -121,9 +119,6 @@ class Conversation(Body):
         return [function_tool(x.name, x.description, x.input_schema, x.strict) for x in own]
 
 
-_THINKING_VARIABLES = {"enable_thinking", "reasoning_effort"}
-
-
 class MessageRequest(Conversation, Sampling):
     stop: Many[Stop] = Field(
         [],
@@ -134,6 +129,8 @@ class MessageRequest(Conversation, Sampling):
 
     def options(self, tokenizer: Tokenizer) -> Json:
         given = super().options(tokenizer)
+        if self.thinking and self.thinking.budget_tokens is not None:
+            given.setdefault("reasoning_budget", self.thinking.budget_tokens)
         if format := self.output_config.format or self.output_format:
             given["json_schema"] = format.schema_
         return given
@@ -170,7 +167,7 @@ def _results_and_text(message: Message, field: str, latest: bool) -> Iterator[Js
                 yield {"role": "tool", "tool_call_id": id, "content": failed + result}
             case _:
                 texts += _read(block, place, latest)
-    if texts:
+    if texts or (message.role == "user" and not message.content):
         yield {"role": message.role, "content": texts}
 
 
