@@ -69,7 +69,16 @@ from llathe.jit.values import (
     square_root,
     vector_of,
 )
-from llathe.jit.variants import CACHE_LINE, SCRATCH_BYTES, Kernel, Variant, Work, address_of, kernel
+from llathe.jit.variants import (
+    CACHE_LINE,
+    SCRATCH_BYTES,
+    Kernel,
+    Variant,
+    Work,
+    address_of,
+    compile_all,
+    kernel,
+)
 
 __all__ = [
     "CACHE_LINE",
@@ -102,6 +111,7 @@ __all__ = [
     "call",
     "clamp",
     "clock",
+    "compile_all",
     "constant",
     "constant_array",
     "dot_byte_pairs",

@@ -2,8 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import suppress
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from io import FileIO
 from pathlib import Path
@@ -13,6 +15,8 @@ from platformdirs import user_cache_path
 from llathe.atomic import replacing
 from llathe.errors import RequestError
 
+PATIENCE_SECONDS, POLL_SECONDS = 30.0, 0.02
+"""For another process's turn. That process may have been suspended."""
 _CHECKSUM_BYTES = 32
 
 
@@ -38,6 +42,39 @@ def write(name: str, code: bytes) -> None:
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(folder() / name) as file:
             file.write(_checksum(name, code) + code)
+
+
+@contextmanager
+def turn(name: str, meanwhile: Callable[[], object]) -> Iterator[None]:
+    """Let one process at a time work on the entry `name`. One that must wait calls `meanwhile`.
+
+    This only saves work. So it goes ahead on Windows, in a read-only cache and after a long wait.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    def must_wait() -> bool:
+        try:
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            with ExitStack() as attempt:
+                file = attempt.enter_context((folder() / f"lock_{name}").open("ab"))
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                # Closing would not unlock it while a forked child has a copy.
+                attempt.callback(fcntl.flock, file, fcntl.LOCK_UN)
+                held.push(attempt.pop_all())
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    with ExitStack() as held:
+        if must_wait():
+            deadline = time.monotonic() + PATIENCE_SECONDS
+            meanwhile()
+            while must_wait() and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS)
+        yield
 
 
 @cache

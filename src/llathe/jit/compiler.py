@@ -4,20 +4,33 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from llathe.errors import LlatheError
 from llathe.jit.target import Tier
 
 lock = threading.RLock()
-"""Held around all compiling and loading, and across a fork, so no child inherits LLVM mid-call."""
+"""Held while code is linked or a compilation begins, and across a fork."""
+_compilations: "set[threading.RLock]" = set()
+"""A lock for each one under way. A fork waits for them, so no child inherits LLVM mid-call."""
+
+
+def _before_fork() -> None:
+    lock.acquire()
+    for compilation in list(_compilations):
+        with compilation:
+            pass
+
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        before=_before_fork, after_in_parent=lock.release, after_in_child=lock.release
     )
 
 VERSION = ".".join(map(str, llvm.llvm_version_info))
@@ -46,20 +59,20 @@ def host_features() -> frozenset[str]:
 
 
 def to_object(source: str, tier: Tier, triple: str | None = None) -> bytes:
-    """Compile LLVM IR to object code for `triple`, by default this system's."""
-    triple = triple or host_triple()
-    with lock:
-        machine = _machine(tier, triple)
-        return bytes(machine.emit_object(_optimized(source, machine, triple)))
+    """Compile LLVM IR to object code for `triple`, by default this system's.
+
+    Many threads can do so at once.
+    """
+    with _compiling():
+        return _compile(source, tier, triple or host_triple(), assembly=False)
 
 
 def to_assembly(source: str, tier: Tier, triple: str | None = None) -> str:
     """Compile LLVM IR to assembly for `triple`, by default this system on the tier's processor."""
     architecture, _, system = host_triple().partition("-")
     triple = triple or f"{tier.architecture or architecture}-{system}"
-    with lock:
-        machine = _machine(tier, triple)
-        return str(machine.emit_assembly(_optimized(source, machine, triple)))
+    with _compiling():
+        return _compile(source, tier, triple, assembly=True).decode()
 
 
 def load(code: bytes, symbol: str) -> int:
@@ -73,7 +86,20 @@ def load(code: bytes, symbol: str) -> int:
         return int(address)
 
 
-def _optimized(source: str, machine: Any, triple: str) -> Any:
+@contextmanager
+def _compiling() -> Iterator[None]:
+    with (compilation := threading.RLock()):
+        try:
+            with lock:
+                _initialize()
+                _compilations.add(compilation)
+            yield
+        finally:
+            _compilations.discard(compilation)
+
+
+def _compile(source: str, tier: Tier, triple: str, *, assembly: bool) -> bytes:
+    machine = _new_machine(triple, tier.cpu, ",".join(f"+{name}" for name in tier.features))
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = triple, str(machine.target_data)
     module.verify()
@@ -82,19 +108,36 @@ def _optimized(source: str, machine: Any, triple: str) -> Any:
     options.loop_unrolling = options.loop_interleaving = False
     options.loop_vectorization = options.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
-    return module
+    _unlocked("LLVMPY_RunNewModulePassManager")(builder.getModulePassManager(), module, builder)
+    with ffi.OutputString() as error:
+        emit = _unlocked("LLVMPY_TargetMachineEmitToMemory")
+        if not (buffer := emit(machine, module, int(not assembly), error)):
+            raise RuntimeError(str(error))
+    try:
+        start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 @cache
-def _machine(tier: Tier, triple: str) -> Any:
-    return _new_machine(triple, tier.cpu, ",".join(f"+{name}" for name in tier.features))
+def _unlocked(name: str) -> Any:
+    """One of llvmlite's C functions, without the one lock that it holds around all of them.
+
+    LLVM needs none between compilations that each have their own context and target machine.
+    """
+    locked = getattr(ffi.lib, name)
+    return ctypes.CFUNCTYPE(locked.restype, *locked.argtypes)((name, ffi.lib))
 
 
-def _new_machine(triple: str, cpu: str = "", features: str = "") -> Any:
+@cache
+def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
+
+
+def _new_machine(triple: str, cpu: str = "", features: str = "") -> Any:
     # The default code model is also what makes llvmlite emit ELF on Windows, where LLVM's loader
     # of COFF objects is unreliable.
     target = llvm.Target.from_triple(triple)
@@ -103,6 +146,7 @@ def _new_machine(triple: str, cpu: str = "", features: str = "") -> Any:
 
 @cache
 def _engine() -> Any:
+    _initialize()
     try:
         llvm.check_jit_execution()
     except OSError as error:

@@ -57,6 +57,7 @@ def emit(instruction: str) -> None:
 
 def define(instruction: str) -> str:
     """Emit an instruction that has a result, and return the result's name."""
-    name = current().fresh("%v")
-    emit(f"{name} = {instruction}")
+    trace = current()
+    name = trace.fresh("%v")
+    trace.lines.append(f"{name} = {instruction}")
     return name

@@ -1,7 +1,8 @@
 """The kernel language's types: `f32` is a scalar and `f32[8]` a vector of eight."""
 
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Literal
 
 
@@ -13,12 +14,12 @@ class Type:
     lanes: int = 1
 
     def __getitem__(self, lanes: int) -> "Type":
-        return replace(self, lanes=lanes)
+        return _type(self.kind, self.bits, lanes)
 
     def __repr__(self) -> str:
         return f"{self.kind}{self.bits}" + (f"[{self.lanes}]" if self.lanes > 1 else "")
 
-    @property
+    @cached_property
     def element(self) -> "Type":
         return self[1]
 
@@ -26,7 +27,7 @@ class Type:
     def bytes(self) -> int:
         return self.bits * self.lanes // 8
 
-    @property
+    @cached_property
     def ir(self) -> str:
         floats = {16: "half", 32: "float", 64: "double"}
         element = floats[self.bits] if self.kind == "f" else f"i{self.bits}"
@@ -49,7 +50,10 @@ class Type:
         return str(int(number))
 
 
-boolean = Type("u", 1)
-i8, i16, i32, i64 = (Type("i", bits) for bits in (8, 16, 32, 64))
-u8, u16, u32 = (Type("u", bits) for bits in (8, 16, 32))
-f16, f32, f64 = (Type("f", bits) for bits in (16, 32, 64))
+_type = cache(Type)
+"""Tracing asks for the same few types at every instruction, so each is made and spelled once."""
+
+boolean = _type("u", 1, 1)
+i8, i16, i32, i64 = (_type("i", bits, 1) for bits in (8, 16, 32, 64))
+u8, u16, u32 = (_type("u", bits, 1) for bits in (8, 16, 32))
+f16, f32, f64 = (_type("f", bits, 1) for bits in (16, 32, 64))

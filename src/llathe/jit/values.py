@@ -169,6 +169,8 @@ def vector_of(scalars: Iterable[Value]) -> Value:
 def as_value(operand: Operand, type: Type) -> Value:
     if not isinstance(operand, Value):
         return constant(type, operand)
+    if operand.type is type:
+        return operand
     if operand.type.element != type.element or operand.type.lanes not in (1, type.lanes):
         raise TypeError(f"expected {type}, not {operand.type}")
     return operand.broadcast(type.lanes)

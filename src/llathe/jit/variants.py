@@ -23,7 +23,10 @@ import math
 import os
 import secrets
 import sys
-from collections.abc import Callable, Hashable, Iterator
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -45,6 +48,8 @@ from llathe.jit.values import Value
 CACHE_LINE = 64
 SCRATCH_BYTES = 2**21
 """For each thread. It is passed in because a thread's stack may be as small as 512 KiB."""
+MOST_COMPILERS = 4
+"""Threads. A step has about that many large kernels, and each takes memory to compile."""
 
 _HERE = Path(__file__).absolute()
 _PACKAGE = _HERE.parents[1]
@@ -115,8 +120,7 @@ class Variant:
     @property
     def address(self) -> int:
         if not self._address:
-            with compiler.lock:
-                self._address = self._address or _load(self)
+            self._address = _cached_address(self) or _compile(self)
         return self._address
 
     def trace(self) -> str:
@@ -163,20 +167,60 @@ def address_of(array: NDArray[Any]) -> int:
     return array.ctypes.data
 
 
+def compile_all(variants: Iterable[Variant], cores: int) -> None:
+    """Compile those of `variants` that are not cached, side by side on `cores` cores."""
+    waiting = deque(x for x in dict.fromkeys(variants) if not _cached_address(x))
+
+    def work() -> None:
+        while waiting:
+            try:
+                variant = waiting.popleft()
+            except IndexError:  # Another thread took the last.
+                return
+            _compile(variant)
+
+    def assist() -> None:
+        with suppress(Exception):  # It is raised again when the kernel's address is asked for.
+            work()
+
+    # With threads to spare, three large kernels share two cores and no core idles for the third.
+    count, helpers = min(len(waiting), 2 * cores - 1, MOST_COMPILERS), []
+    try:
+        with suppress(RuntimeError):  # None can be started while Python exits, or at a limit.
+            for _ in range(count - 1):
+                helper = threading.Thread(target=assist, name="llathe compiler", daemon=False)
+                helper.start()
+                helpers.append(helper)
+        work()
+    finally:
+        waiting.clear()
+    for helper in helpers:
+        helper.join()
+
+
 _addresses: dict[str, int] = {}
 
 
-def _load(variant: Variant) -> int:
-    symbol = variant.symbol
-    if symbol not in _addresses:
-        lasting = variant.kernel.sources is not None
-        code = object_cache.read(symbol) if lasting else None
-        if code is None:
-            code = compiler.to_object(variant.trace(), variant.tier)
-            if lasting:
-                object_cache.write(symbol, code)
-        _addresses[symbol] = compiler.load(code, symbol)
-    return _addresses[symbol]
+def _cached_address(variant: Variant) -> int:
+    """Zero if the variant is neither in this process nor in the cache on disk."""
+    if address := _addresses.get(variant.symbol):
+        return address
+    code = variant.kernel.sources and object_cache.read(variant.symbol)
+    return _link(variant.symbol, code) if code else 0
+
+
+def _compile(variant: Variant) -> int:
+    code = compiler.to_object(variant.trace(), variant.tier)
+    if variant.kernel.sources:
+        object_cache.write(variant.symbol, code)
+    return _link(variant.symbol, code)
+
+
+def _link(symbol: str, code: bytes) -> int:
+    with compiler.lock:
+        if symbol not in _addresses:  # Two threads may have compiled it.
+            _addresses[symbol] = compiler.load(code, symbol)
+        return _addresses[symbol]
 
 
 def _sources(function: Callable[..., None]) -> tuple[str, ...] | None:

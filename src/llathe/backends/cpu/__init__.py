@@ -1,16 +1,20 @@
 """The CPU back end: compiles a graph to a table of JIT kernels, which a thread pool runs."""
 
+from functools import cached_property, partial
+
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
-from llathe.backends.cpu.kernels.worker import serve
+from llathe.backends.cpu.kernels.worker import serve, shut_down
+from llathe.backends.cpu.launchers import GroupedMatmul, Matmul
 from llathe.backends.cpu.lowering import Lowering
 from llathe.backends.cpu.program import CpuProgram
 from llathe.backends.cpu.step import Step
 from llathe.backends.cpu.threads import default_threads
-from llathe.backends.cpu.tiers import trusted_tier
+from llathe.backends.cpu.tiers import Sample, trusted_tier
 from llathe.backends.program import Program, Settings
 from llathe.errors import RequestError
-from llathe.graph import Batch, Graph, Span
-from llathe.jit import Tier, Variant
+from llathe.formats.tensor import Tensor
+from llathe.graph import Batch, Embed, Graph, Span
+from llathe.jit import Tier, Variant, compile_all, select_tier
 
 MOST_THREADS = 4096
 
@@ -26,14 +30,37 @@ class CpuBackend:
             raise RequestError(
                 f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}"
             )
-        self.tier, _ = trusted_tier(tier)
-        self.name = f"cpu {self.tier.name}"
+        select_tier(tier)  # A mistyped name should not wait for a download.
+        self._asked = tier
+
+    @cached_property
+    def tier(self) -> Tier:
+        """That of the latest program. Before the first, one that is fit for any weight type."""
+        return trusted_tier(self._asked)[0]
+
+    @property
+    def name(self) -> str:
+        return f"cpu {self.tier.name}"
 
     def compile(
         self, graph: Graph, settings: Settings, beside: Program | None = None
     ) -> CpuProgram:
-        host = beside if isinstance(beside, CpuProgram) else None
+        nodes = (node for node in graph.nodes if not isinstance(node, Embed))
+        matrices = (x for node in nodes for x in vars(node).values() if isinstance(x, Tensor))
+        samples = [Sample(x.type.name, x.columns, settings.compute) for x in matrices]
+        meanwhile = partial(self._compile_ahead, graph, settings)
+        self.tier, _ = trusted_tier(self._asked, samples, meanwhile)
+        host = beside if isinstance(beside, CpuProgram) and beside.tier == self.tier else None
         return CpuProgram(graph, settings, self.tier, self.threads, host)
+
+    def _compile_ahead(self, graph: Graph, settings: Settings, tier: Tier) -> None:
+        """Compile what any step needs, but for the matmuls: they are what is being tested."""
+        step = Step(Batch.of([Span([0], 0, [0], outputs=1)]), self.threads, partials=0)
+        launchers = dict.fromkeys(call.launcher for call in Lowering(graph, settings, tier).calls)
+        launches = [x.launch(step) for x in launchers if not isinstance(x, Matmul | GroupedMatmul)]
+        needed = [launch.variant for launch in launches if launch.items]
+        workers = serve.specialize(tier), shut_down.specialize(tier)
+        compile_all([*needed, *workers], max(1, self.threads - 1))
 
 
 def variants(graph: Graph, settings: Settings, tier: Tier) -> dict[str, Variant]:

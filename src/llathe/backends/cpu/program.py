@@ -41,6 +41,7 @@ class CpuProgram(Program):
         host: "CpuProgram | None" = None,
     ) -> None:
         super().__init__(graph, settings)
+        self.tier = tier
         self._threads, self._width, self._is_guest = threads, graph.logits.width, bool(host)
         packed = host._memory.matrices if host and host._memory else {}
         self._memory: _Memory | None = _Memory(

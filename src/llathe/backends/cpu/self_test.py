@@ -1,70 +1,78 @@
-"""Checks a tier's instructions on this machine: `python -m llathe.backends.cpu.self_test TIER`.
+"""Checks a tier's instructions on this machine.
 
-It runs in a process of its own, since a fault may be an illegal instruction. The quick form has a
-matmul for each way in which the tier multiplies. With `thorough` after the tier, it has every
-weight type, and attention.
+    python -m llathe.backends.cpu.self_test TIER TYPE:COLUMNS:COMPUTE ...
+    python -m llathe.backends.cpu.self_test TIER thorough
+
+It runs in a process of its own, since a fault may be an illegal instruction. The quick form has the
+matmuls that it is given, on a short prompt. The thorough one has every weight type and attention,
+on a long prompt.
 """
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from llathe.backends.cpu.kernels.arithmetic import choose_arithmetic
+from llathe.backends.cpu.kernels.gemm import LONG_TOKENS
 from llathe.backends.cpu.kernels.layouts import QuantizedLayout
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
 from llathe.backends.cpu.program import CpuProgram
-from llathe.backends.cpu.tiers import PASSED, STARTED, VERDICT
+from llathe.backends.cpu.tiers import PASSED, STARTED, VERDICT, Sample
 from llathe.backends.program import Settings
 from llathe.formats.tensor import (
     BF16,
     F16,
     IQ1_M,
-    IQ4_NL,
     MXFP4,
-    Q4_0,
-    Q4_K,
     TYPES,
     Floats,
     Tensor,
     TensorType,
 )
 from llathe.graph import Attention, Batch, Embed, Graph, Linear, Node, Span
-from llathe.jit import Tier, add_byte_tiles, find_tier, select_tier
+from llathe.jit import Tier, find_tier, select_tier
 
-TOKENS, WIDTH, HEAD_SIZE = 64, 256, 64
+SHORT_PROMPT, LONG_PROMPT = LONG_TOKENS - 1, 2 * LONG_TOKENS
+WIDTH, HEAD_SIZE = 256, 64
 
 
-def verdict(tier: Tier, thorough: bool) -> str:
-    graph = _graph(tier, thorough)
-    portable = _outputs(graph, tier.emulated(find_tier("generic")), 1)
-    print(STARTED, flush=True)
-    together, apart = _outputs(graph, tier, TOKENS), _outputs(graph, tier, 1)
+def verdict(tier: Tier, graph: Callable[[], Graph], tokens: int, compute: str = "auto") -> str:
+    """`graph` is built twice, so that the programs share their threads but no packed weights."""
+    settings = Settings(tokens, pages=1, compute=compute)
+    with CpuProgram(graph(), settings, tier.emulated(find_tier("generic")), threads=2) as host:
+        portable = _outputs(host, tokens, 1)
+        print(STARTED, flush=True)
+        with CpuProgram(graph(), settings, tier, threads=2, host=host) as program:
+            together, apart = _outputs(program, tokens, tokens), _outputs(program, tokens, 1)
     if not np.allclose(apart, portable, rtol=0, atol=1e-4 * portable.std()):
         return "its results differ from the portable kernels'"
     if not np.array_equal(together, apart):
-        return f"{TOKENS} tokens together give other bits than one at a time"
+        return f"{tokens} tokens together give other bits than one at a time"
     return PASSED
 
 
-def _graph(tier: Tier, thorough: bool) -> Graph:
-    rng = np.random.default_rng(0)
-    x = Embed(Tensor.from_floats("x", rng.standard_normal((TOKENS, WIDTH), np.float32)))
-    total: Node = Attention(x, x, x, HEAD_SIZE, 1 / HEAD_SIZE) if thorough else x
-    distinct = {
-        type(choose_arithmetic(tier, LAYOUTS[kind.name], "auto")): kind
-        for kind in (BF16, F16, MXFP4, IQ4_NL, Q4_0)
-    }
-    # A tile unit takes blocks with parts in another way, unsigned and at full depth.
-    quick = [*distinct.values(), *[Q4_K] * tier.has(add_byte_tiles)]
-    for kind in TYPES if thorough else quick:
-        total += Linear(x, _weights(rng, kind))
+def _one_matmul(sample: Sample) -> Graph:
+    rng, kind = np.random.default_rng(0), next(x for x in TYPES if x.name == sample.type)
+    return Graph.of(Linear(_tokens(rng, sample.columns), _weights(rng, kind, sample.columns)))
+
+
+def _everything() -> Graph:
+    x = _tokens(rng := np.random.default_rng(0), WIDTH)
+    total: Node = Attention(x, x, x, HEAD_SIZE, 1 / HEAD_SIZE)
+    for kind in TYPES:
+        total += Linear(x, _weights(rng, kind, WIDTH))
     return Graph.of(total)
 
 
-def _weights(rng: np.random.Generator, kind: TensorType) -> Tensor:
+def _tokens(rng: np.random.Generator, columns: int) -> Node:
+    return Embed(Tensor.from_floats("x", rng.standard_normal((LONG_PROMPT, columns), np.float32)))
+
+
+def _weights(rng: np.random.Generator, kind: TensorType, columns: int) -> Tensor:
     """Of such a size that the results are not far from 1, so that no matmul hides another."""
-    layout, floats = LAYOUTS[kind.name], rng.standard_normal((WIDTH, WIDTH), np.float32) / 16
+    layout, floats = LAYOUTS[kind.name], rng.standard_normal((WIDTH, columns), np.float32) / 16
     data: Any = {F16: floats.astype(np.float16), BF16: floats.view(np.uint16)[:, 1::2]}.get(
         kind, floats
     )
@@ -85,12 +93,21 @@ def _weights(rng: np.random.Generator, kind: TensorType) -> Tensor:
     )
 
 
-def _outputs(graph: Graph, tier: Tier, size: int) -> Floats:
-    with CpuProgram(graph, Settings(TOKENS, pages=1), tier, threads=2) as program:
-        spans = (Span(range(at, at + size), at, [0], size) for at in range(0, TOKENS, size))
-        return np.concatenate([program.run(Batch.of([span])) for span in spans])
+def _outputs(program: CpuProgram, tokens: int, size: int) -> Floats:
+    spans = (Span(range(at, at + size), at, [0], size) for at in range(0, tokens, size))
+    return np.concatenate([program.run(Batch.of([span])) for span in spans])
+
+
+def main(name: str, *arguments: str) -> str:
+    tier, _ = select_tier(name)
+    if arguments == ("thorough",):
+        return verdict(tier, _everything, LONG_PROMPT)
+    for type, columns, compute in (argument.split(":") for argument in arguments):
+        graph = partial(_one_matmul, Sample(type, int(columns)))
+        if (result := verdict(tier, graph, SHORT_PROMPT, compute)) != PASSED:
+            return result
+    return PASSED
 
 
 if __name__ == "__main__":
-    chosen, _ = select_tier(sys.argv[1])
-    print(VERDICT + verdict(chosen, "thorough" in sys.argv), flush=True)
+    print(VERDICT + main(*sys.argv[1:]), flush=True)

@@ -12,7 +12,7 @@ from llathe.backends.cpu.memory import reserve, round_up
 from llathe.backends.cpu.step import Step
 from llathe.formats.tensor import Floats
 from llathe.graph.batch import Integers
-from llathe.jit import CACHE_LINE, Kernel, address_of
+from llathe.jit import CACHE_LINE, Kernel, address_of, compile_all
 from llathe.plan import Buffer, share_buffers
 
 KEPT_SIZES = 256
@@ -82,7 +82,8 @@ class LaunchTable:
         else:
             if len(self._launches) >= KEPT_SIZES:
                 self._launches.clear()
-            launches = (launcher.launch(step) for launcher in self._launchers)
+            launches = [launcher.launch(step) for launcher in self._launchers]
+            compile_all((each.variant for each in launches if each.items), step.threads)
             self._launches[size] = np.array([row_of(each, self._width) for each in launches])
         table: Integers = self._launches[size][self._launcher_of_call] + self._fixed
         for cell in self._result_cells:

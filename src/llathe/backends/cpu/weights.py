@@ -1,7 +1,7 @@
 """Weight packing: repacks tensors into the matmul's panel layout, a megabyte at a time."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from llathe.backends.cpu.kernels.packing import pack
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
 from llathe.backends.cpu.memory import round_up
 from llathe.formats.tensor import Bytes, Tensor
-from llathe.jit import Tier
+from llathe.jit import Tier, Variant, compile_all
 
 CHUNK_BYTES = 2**20
 """What is read at once. It is still in the cache when it is packed."""
@@ -68,6 +68,12 @@ class Packing:
             packer.run(1, rows=last, panels=panels[whole * last.size :], blocks=self.blocks)
 
 
+def packers(tier: Tier, tensors: Iterable[Tensor]) -> list[Variant]:
+    """The kernels that pack these tensors."""
+    names = dict.fromkeys(tensor.type.name for tensor in tensors)
+    return [pack.specialize(tier, layout=LAYOUTS[name]) for name in names]
+
+
 def pack_tensors(
     tier: Tier, threads: int, targets: Mapping[Tensor, Bytes], advance: Callable[[int], None]
 ) -> None:
@@ -92,6 +98,7 @@ def pack_tensors(
         if evict:
             tensor.evict(starts.start, starts.stop)
 
+    compile_all(packers(tier, targets), threads)
     executor = ThreadPoolExecutor(threads, "llathe loader")
     try:
         jobs = {}
