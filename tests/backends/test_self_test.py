@@ -10,14 +10,15 @@ from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
+from support.graphs import hybrid, mixture, transformer
 
-from llathe.backends import Settings
+from llathe.backends import Settings, cpu
 from llathe.backends.cpu import CpuBackend, tiers
 from llathe.backends.cpu.tiers import STARTED, VERDICT, Sample
 from llathe.errors import LlatheError, ModelError
-from llathe.formats.tensor import Tensor
+from llathe.formats.tensor import Q4_0, Tensor
 from llathe.graph import Batch, Embed, Graph, Linear, Span
-from llathe.jit import best_tier, cache, find_tier
+from llathe.jit import best_tier, cache, compiler, find_tier
 from llathe.jit.isa import missing_features
 
 staged = pytest.mark.skipif(
@@ -134,6 +135,16 @@ def test_a_model_loads_on_the_next_tier_if_its_matmul_crashes(child):
     with pytest.warns(RuntimeWarning, match="SIGILL"):
         assert tiers.trusted_tier("avx2", [Sample("Q4_0")])[0].name == "generic"
     assert runs() == ["avx2 F32:8:auto"]
+
+
+@pytest.mark.parametrize("build", [transformer, mixture, hybrid])
+def test_all_but_the_matmuls_are_compiled_during_the_test(monkeypatch, build):
+    ahead, arguments = [], (build(Q4_0), Settings(128, 1), best_tier())
+    monkeypatch.setattr(cpu, "compile_all", lambda variants, cores: ahead.extend(variants))
+    monkeypatch.setattr(compiler, "to_object", None)
+    CpuBackend(2)._compile_ahead(*arguments)
+    names = {variant.kernel.function.__name__ for variant in ahead}
+    assert {"serve", "attend", "prepare"} <= names and not {"matmul", "grouped_matmul"} & names
 
 
 @staged
