@@ -27,7 +27,7 @@ from llathe.jit import (
 )
 
 SLACK_BYTES = 2**14
-"""Readable memory that must follow: a tile register loads 16 tokens, however few are left."""
+"""Readable memory that must follow: `smmla` reads 2 tokens and AMX 16, however few are left."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Activations:
     """Each part has the sum of its codes."""
     sum_factor: int = 1
     """With one part, the sum comes multiplied by this and, if it is an f32, by the scale."""
+    scaled_sum: bool = True
+    """If not, even an f32 sum comes without the scale."""
     alignment: int = 1
 
     @property
@@ -87,7 +89,8 @@ class Activations:
     def _store_sums(self, codes: list[Value], scale: Value, block: Pointer) -> None:
         if self.parts == 1:
             total = reduce(Value.__add__, codes).sum()
-            factor = scale * self.sum_factor if self.sum_type == f32 else self.sum_factor
+            scaled = self.scaled_sum and self.sum_type == f32
+            factor = scale * self.sum_factor if scaled else self.sum_factor
             self.sums(block).store(total.to(self.sum_type) * factor)
         else:
             for part, part_codes in enumerate(codes):

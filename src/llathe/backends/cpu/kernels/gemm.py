@@ -7,7 +7,9 @@ from functools import partial
 
 from llathe.backends.cpu.kernels.amx_gemm import amx_gemm
 from llathe.backends.cpu.kernels.arithmetic.amx import AmxBf16, AmxInt8
+from llathe.backends.cpu.kernels.arithmetic.arm import Smmla
 from llathe.backends.cpu.kernels.arithmetic.base import UNPACKING_TILE, TileShape, Unpacked
+from llathe.backends.cpu.kernels.interleaved_slice import InterleavedSlice
 from llathe.backends.cpu.kernels.operands import GemmSlice, Operands
 from llathe.backends.cpu.kernels.prefetch import PacedPrefetch
 from llathe.backends.cpu.kernels.unpacked_slice import UnpackedSlice
@@ -19,24 +21,29 @@ LONG_TOKENS = 32
 
 @contextmanager
 def slice_gemm(
-    work: Work, operands: Operands, long_tile: TileShape | None
+    work: Work, operands: Operands, long_tile: TileShape | None, most_tokens: int
 ) -> Iterator[Callable[[Sequence[GemmSlice]], None]]:
     """Gives a function that adds a slice's product to its totals, for each of a tile's panels."""
     if isinstance(arithmetic := operands.arithmetic, AmxInt8 | AmxBf16):
         with amx_gemm(work, operands, arithmetic) as multiply:
             yield lambda panels: multiply(*panels)
+        return
+    shape = long_tile or TileShape(1, arithmetic.widest_tile(tier()))
+    fewest = LONG_TOKENS if long_tile else arithmetic.single_tile(tier()) + 1
+    unpacked = UnpackedSlice(work, operands, shape.panels)
+    gemm = partial(_vector_gemm, unpacked, shape.tokens, fewest - UNPACKING_TILE)
+    if isinstance(arithmetic, Smmla):
+        copy = InterleavedSlice(work, operands, arithmetic, most_tokens)
+        yield lambda panels: gemm(copy.operands, [copy.of(panel) for panel in panels])
     else:
-        shape = long_tile or TileShape(1, arithmetic.widest_tile(tier()))
-        fewest = LONG_TOKENS if long_tile else arithmetic.single_tile(tier()) + 1
-        unpacked = UnpackedSlice(work, operands, shape.panels)
-        yield partial(_vector_gemm, operands, unpacked, shape.tokens, fewest - UNPACKING_TILE)
+        yield partial(gemm, operands)
 
 
 def _vector_gemm(
-    operands: Operands,
     unpacked: UnpackedSlice,
     widest: int,
     least_rest: int,
+    operands: Operands,
     panels: Sequence[GemmSlice],
 ) -> None:
     """A panel's first tile unpacks its weights from memory, and the other tiles reuse that copy.
@@ -44,7 +51,9 @@ def _vector_gemm(
     At least `least_rest` tokens are left for those, in tiles of up to `widest`.
     """
     first, last = panels[0], panels[-1]
-    rest = first.tokens - UNPACKING_TILE
+    unit = operands.arithmetic.token_unit  # From here on, tokens are counted in these.
+    rest = (first.tokens - UNPACKING_TILE + (unit - 1)) // unit
+    widest, least_rest = widest // unit, math.ceil(least_rest / unit)
     count = len(panels) + (rest + widest - 1) // widest
     fewest = len(panels) + math.ceil(least_rest / widest)
     prefetches = [PacedPrefetch(x.upcoming, operands.block_bytes, count, fewest) for x in panels]
@@ -68,6 +77,6 @@ def _vector_gemm(
         operands.tile(totals, first.piece, first.start, UNPACKING_TILE, groups, rolled=False)
     narrowest = min(n // math.ceil(n / widest) for n in range(least_rest, least_rest + widest))
     for offset, size in tiles(rest, range(narrowest, widest + 1)):
-        token = UNPACKING_TILE + offset
+        token = UNPACKING_TILE + offset * unit
         totals = [panel.totals[token] for panel in panels]
-        operands.tile(totals, first.piece, first.start + token, size, reusing, rolled=True)
+        operands.tile(totals, first.piece, first.start + token, size * unit, reusing, rolled=True)

@@ -126,7 +126,8 @@ _Finish = Callable[[Value, Value, Pointer], None]
 
 def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int, sides: int) -> None:
     """The decoding path (GEMV): one register tile, with weights streamed from memory."""
-    totals = work.scratch(f32, 2, tokens, panel_rows())
+    room = tokens + -tokens % operands.arithmetic.token_unit
+    totals = work.scratch(f32, 2, room, panel_rows())
     ahead = WIDE_PREFETCH_BYTES if tier().lanes >= 16 else PREFETCH_BYTES
 
     def streaming(panel_block: Pointer, upcoming: Pointer) -> list[Unpacked]:
@@ -139,9 +140,7 @@ def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int, si
         def groups(block: Value) -> list[Unpacked]:
             return [g for p in panels for g in streaming(p[block], p[block, ahead])]
 
-        operands.tile(
-            [totals[side] for side in range(sides)], piece, 0, tokens, groups, rolled=False
-        )
+        operands.tile([totals[side] for side in range(sides)], piece, 0, room, groups, rolled=False)
 
     def one_panel(pair: Value, piece: Value, side: Value) -> None:
         panel = operands.weights(side, pair, piece)
@@ -150,18 +149,19 @@ def _few_tokens(work: Work, operands: Operands, finish: _Finish, tokens: int, si
         def groups(block: Value) -> list[Unpacked]:
             return streaming(panel[block], upcoming[block])
 
-        operands.tile([totals[side]], piece, 0, tokens, groups, rolled=False)
+        operands.tile([totals[side]], piece, 0, room, groups, rolled=False)
 
     for pair in work.items():
-        _clear(totals, 2 * tokens)
+        _clear(totals, 2 * room)
         for piece in loop(operands.slices):
             if tokens <= 2 or sides == 1:
                 all_panels(pair, piece)
             else:
                 for side in loop(2):
                     one_panel(pair, piece, side)
+        operands.arithmetic.order_totals(totals, sides * room)
         for token in loop(tokens):
-            finish(token, pair, totals[0, token].view(f32, tokens * panel_rows()))
+            finish(token, pair, totals[0, token].view(f32, room * panel_rows()))
 
 
 def _many_tokens(
@@ -176,7 +176,7 @@ def _many_tokens(
     memory = work.scratch(f32, 2 * LONGEST_RUN, CHUNK_TOKENS, panel_rows())
     item, full_run = Variable(work.start), clamp(operands.slices // 2, SHORTEST_RUN, LONGEST_RUN)
     panels = long_tile.panels if long_tile else 1
-    with slice_gemm(work, operands, long_tile) as multiply, repeat() as go_on_while:
+    with slice_gemm(work, operands, long_tile, CHUNK_TOKENS) as multiply, repeat() as go_on_while:
         go_on_while(item.value < work.stop)
         chunk, pair = item.value // operands.pairs, item.value % operands.pairs
         # Chunks differ by one token at most, so none is too short for the tiles.
@@ -193,6 +193,7 @@ def _many_tokens(
                 piece, panel = first // (2 * run), visit % (2 * run)
                 gemms.append(GemmSlice(weights, upcoming, piece, start, count, totals[panel]))
             multiply(gemms)
+        operands.arithmetic.order_totals(totals, 2 * run * room)
         for token in loop(count):
             for index in loop(run):
                 own = totals[2 * index, token].view(f32, room * panel_rows())

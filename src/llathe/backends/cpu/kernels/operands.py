@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, Block, Unpacked
 from llathe.backends.cpu.kernels.layouts import GROUPS, panel_rows
@@ -74,7 +74,7 @@ class Operands:
             for token in range(tokens)
         }
         inputs = self.inputs(piece, first)
-        token_bytes = self.blocks * self.arithmetic.activations.bytes
+        token_bytes = self.blocks * cast(int, inputs.shape[-1])
         blocks = (
             Block(groups(block), [inputs[token, block] for token in range(tokens)], token_bytes)
             for block in loop(self.blocks)

@@ -7,7 +7,7 @@ from typing import Any
 from llathe.backends.cpu.kernels.arithmetic.base import Unpacked, Vectors
 from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.backends.cpu.kernels.operands import Operands
-from llathe.jit import Index, Pointer, Type, Value, Work, tier, u8
+from llathe.jit import Index, Pointer, Type, Value, Work, pin_address, tier, u8
 
 
 class UnpackedSlice:
@@ -19,6 +19,7 @@ class UnpackedSlice:
     def __init__(self, work: Work, operands: Operands, panels: int = 1) -> None:
         blocks, sample = panels * operands.blocks, operands.unpack(operands.streams[0])[0]
         self._lengths = [vectors.length if vectors else 0 for vectors in sample]
+        self._pinned = operands.arithmetic.pairs_loads
         self._types: dict[int, Type] = {}
         self._memory = work.scratch(u8, blocks, sum(self._lengths), GROUPS, 4 * tier().lanes)
 
@@ -30,7 +31,7 @@ class UnpackedSlice:
             assert vectors
             vector = vectors.at(index)
             self._types[field] = vector.type
-            self._place(block, group, field, index).store(vector)
+            self._place(self._memory[block], group, field, index).store(vector)
             return vector
 
         return self._groups(cache(read))
@@ -44,7 +45,15 @@ class UnpackedSlice:
 
     def replay(self, block: Value) -> list[Unpacked]:
         """A block's groups, read from the stored copy."""
-        return self._groups(lambda *where: self._place(block, *where).load())
+        memory, weights = self._memory[block], self._lengths[0]
+        if self._pinned:
+            # From between the weights and the scales, both are within the reach of Arm's `ldp`.
+            memory = (
+                pin_address(memory[weights])
+                .view(u8, *memory.shape)[-weights]
+                .view(u8, *memory.shape)
+            )
+        return self._groups(lambda *where: self._place(memory, *where).load())
 
     def weights(self, block: Value, index: Index) -> Pointer:
         """[?, group, bytes], from the `index`th vector on."""
@@ -58,6 +67,6 @@ class UnpackedSlice:
         fields = range(len(self._lengths))
         return [Unpacked(*(vectors(group, field) for field in fields)) for group in range(GROUPS)]
 
-    def _place(self, block: Value, group: int, field: int, index: Index) -> Pointer:
-        place = self._memory[block, sum(self._lengths[:field]) + index, group]
+    def _place(self, block: Pointer, group: int, field: int, index: Index) -> Pointer:
+        place = block[sum(self._lengths[:field]) + index, group]
         return place.view(self._types[field])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from llathe.backends.cpu.kernels.activations import Activations
-from llathe.backends.cpu.kernels.arithmetic.arm import Sdot
+from llathe.backends.cpu.kernels.arithmetic.arm import SignedBytes
 from llathe.backends.cpu.kernels.arithmetic.base import Unpacked, Vectors, bytes_of
 from llathe.backends.cpu.kernels.arithmetic.floats import Vdpbf16ps
 from llathe.backends.cpu.kernels.arithmetic.x86 import Vnni
@@ -39,7 +39,7 @@ class AmxInt8(Vnni):
 
 
 @dataclass(frozen=True)
-class AmxDigits(Sdot):
+class AmxDigits(SignedBytes):
     """AMX-INT8's weight operand: integers that share one scale, as one or two i8 digits.
 
     A tile cannot scale a part of its sum. So in a block with parts, each code is multiplied by its

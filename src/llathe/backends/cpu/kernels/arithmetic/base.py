@@ -72,6 +72,8 @@ class Arithmetic(ABC):
     layout: type[Any]
     token_unit: ClassVar[int] = 1
     """Totals are written for a multiple of this many tokens."""
+    pairs_loads: ClassVar[bool] = False
+    """Whether two neighbouring vectors load as one, given a base register and a short offset."""
     spare_registers: ClassVar[int] = 2
     """For an activation, and for what is made of it on its way to a sum."""
 
@@ -92,6 +94,9 @@ class Arithmetic(ABC):
     def for_single_tile(self, tokens: int) -> "Arithmetic":
         """The microkernel for a batch of one tile: this, or a faster one with the same results."""
         return self
+
+    def order_totals(self, totals: Pointer, tokens: Index) -> None:  # noqa: B027
+        """Make finished `totals` [tokens, panel rows], if `accumulate` keeps another order."""
 
     def cell_registers(self, tier: Tier) -> int:
         """The accumulator registers for one group of rows and one token."""
