@@ -3,6 +3,9 @@
 The peak is llvm-mca's figure for a loop of nothing but the tier's multiply, on the same core. It
 assumes that every load hits the L1 cache. It has no useful model of AMX's tiles, so those are left
 out. A spill is an instruction that moves a vector to or from the stack.
+
+Its models of Neoverse cores dispatch fewer micro-operations a cycle than Arm's optimization guides
+give: N1 has 3 for 8, and V2 has 6 for 16. `--dispatch` lifts that limit, and leaves the pipelines'.
 """
 
 import argparse
@@ -13,7 +16,10 @@ import sys
 from pathlib import Path
 
 from llathe.backends.cpu.kernels import roofline
+from llathe.backends.cpu.kernels.arithmetic.arm import TURN_COLUMNS, Sdot
+from llathe.backends.cpu.kernels.arithmetic.base import TileShape
 from llathe.backends.cpu.kernels.arithmetic.floats import UNROLL, Fma
+from llathe.backends.cpu.kernels.arithmetic.integers import ROLLED_STEPS
 from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.jit import find_tier
 
@@ -44,11 +50,37 @@ MULTIPLIES = {
 """Each arithmetic's instruction, and its products for each 32-bit lane."""
 
 
+def turns(arithmetic, products):
+    """Of the loop over a block's columns or parts."""
+    layout = arithmetic.layout
+    if isinstance(arithmetic, Fma):
+        return layout.size // (UNROLL * products)
+    return layout.size // TURN_COLUMNS if isinstance(arithmetic, Sdot) else layout.parts
+
+
+def one_block(code, mnemonic, multiplies, in_a_turn):
+    """The instructions that a tile runs for a block of `multiplies`, with inner loops written out.
+
+    Its innermost loop has the first number of them in `in_a_turn` that any has.
+    """
+    inner = inner_loops(code, mnemonic)
+    # The shortest: the lead tile may have as many multiplies, but it also unpacks.
+    loop = next(x for count in in_a_turn for x in inner if x.count(mnemonic) == count)
+    if loop.count(mnemonic) == multiplies:
+        return loop.lines
+    outer = next(x for x in loops(code) if x.holds(loop))
+    more, left = divmod(multiplies - outer.count(mnemonic), loop.count(mnemonic))
+    assert more > 0 and not left
+    at = loop.start - outer.start
+    return outer.lines[:at] + loop.lines * more + outer.lines[at:]
+
+
 class Core:
-    def __init__(self, program, tier, name):
+    def __init__(self, program, tier, name, dispatch):
         self.tier, self.name = tier, name
         self.triple = f"{tier.architecture}-unknown-linux-gnu"
         self.command = [program, f"-mtriple={self.triple}", f"-mcpu={name}", "-iterations=30"]
+        self.command.append(f"-dispatch={dispatch}")
 
     def cycles(self, lines):
         straight = (re.sub(r"\.LBB\w+", ".", line) for line in lines)
@@ -73,20 +105,19 @@ class Core:
         variant = matmul_kernel(self.tier, type_name, tokens)
         arithmetic, code = variant.constants["arithmetic"], variant.assembly(self.triple)
         mnemonic, products = MULTIPLIES[type(arithmetic).__name__]
-        size, rows = arithmetic.layout.size, GROUPS * self.tier.lanes
-        inner = inner_loops(code, f"({mnemonic})")
+        mnemonic, rows = f"({mnemonic})", GROUPS * self.tier.lanes
         if tokens == 1:
-            lines, work = max(inner, key=lambda x: len(x.lines)).lines, 2 * rows * size
+            lines = max(inner_loops(code, mnemonic), key=lambda x: len(x.lines)).lines
+            work = 2 * rows * arithmetic.layout.size
         else:
-            turns = size // (UNROLL * products) if isinstance(arithmetic, Fma) else 1
-            turns *= getattr(arithmetic.layout, "parts", 1)
-            work = arithmetic.widest_tile(self.tier) * rows * size
-            wanted = work // turns // (products * self.tier.lanes)
-            # The lead tile may have as many multiplies, but it also unpacks.
-            loop = next(x for x in inner if x.count(f"({mnemonic})") == wanted)
-            outer = next(x for x in loops(code) if x.holds(loop)) if turns > 1 else loop
-            at = loop.start - outer.start
-            lines = outer.lines[:at] + loop.lines * (turns - 1) + outer.lines[at:]
+            shape = variant.constants["long_tile"] or TileShape(
+                1, arithmetic.widest_tile(self.tier)
+            )
+            work = shape.panels * rows * shape.tokens * arithmetic.layout.size
+            multiplies = work // (products * self.tier.lanes)
+            in_a_run = ROLLED_STEPS * shape.panels * GROUPS * shape.tokens
+            in_a_turn = multiplies // turns(arithmetic, products), in_a_run
+            lines = one_block(code, mnemonic, multiplies, in_a_turn)
         title = f"{type_name} {'decoding' if tokens == 1 else 'prompt'}"
         self.report(title, lines, work, arithmetic.activations.name)
 
@@ -105,11 +136,12 @@ def main():
         "--types", nargs="+", default=["F16", "BF16", "Q4_0", "Q8_0", "Q4_K", "Q6_K"]
     )
     parser.add_argument("--tokens", type=int, nargs="+", choices=(1, 64), default=(64, 1))
+    parser.add_argument("--dispatch", type=int, default=0, help="micro-operations a cycle")
     parser.add_argument("--mca", default=shutil.which("llvm-mca-22") or "llvm-mca")
     args = parser.parse_args()
     print("| tier | core | loop | MACs a cycle | peak | share | spills |\n" + "|---" * 7 + "|")
     for name, _, chosen in (word.partition("=") for word in args.tiers):
-        core = Core(args.mca, find_tier(name), chosen or CORES[name])
+        core = Core(args.mca, find_tier(name), chosen or CORES[name], args.dispatch)
         for tokens in args.tokens:
             for type_name in args.types:
                 core.matmul(type_name, tokens)
