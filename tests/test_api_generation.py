@@ -213,7 +213,7 @@ def test_closing_a_stream_of_parts_cancels_it(path):
 
 
 def test_infill_continues_its_prompt_and_ends_at_any_marker(model):
-    done = model.infill("a = ", "\nb", **SEEDED)
+    done = model.infill("a = ", "\nb", token_healing=False, **SEEDED)
     prompt = "<|fim_prefix|>a = <|fim_suffix|>\nb<|fim_middle|>"
     expected = model.generate(prompt, end_tokens=range(EOS, len(TOKENS)), **SEEDED)
     assert (answer(done), done.trimmed) == (answer(expected), False)

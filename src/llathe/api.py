@@ -29,6 +29,7 @@ from llathe.engine.jobs import Job
 from llathe.engine.loading import Drafting, build_engine, read_checkpoint, status_line
 from llathe.engine.options import Options, flag, whole_number
 from llathe.engine.requests import Completion, Generate, Logits, Score, Token
+from llathe.engine.sampling.model_defaults import model_defaults
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
 from llathe.text import load_tokenizer
@@ -88,7 +89,8 @@ def load(
     engine, notes = build_engine(
         checkpoint, architecture, tokenizer, backend, settings, cache_mib, drafting, progress
     )
-    return Model(engine, backend.name, backend.threads, notes)
+    sampling, sampling_notes = model_defaults(checkpoint.metadata)
+    return Model(engine, backend.name, backend.threads, notes + sampling_notes, sampling)
 
 
 class Model:
@@ -96,10 +98,19 @@ class Model:
 
     `backend` says what really runs, `context` is the most tokens in a request, and `vocabulary`
     is the width of the logits. `notes` says what is odd about the file, such as tensors that
-    are not used. `engine` is for servers: it takes requests and gives events.
+    are not used. `sampling` has the options that the model recommends, which apply unless a call
+    gives its own. `engine` is for servers: it takes requests and gives events.
     """
 
-    def __init__(self, engine: Engine, backend: str, threads: int, notes: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        backend: str,
+        threads: int,
+        notes: tuple[str, ...],
+        sampling: dict[str, Any],
+    ) -> None:
+        self.sampling = sampling
         self.backend, self.threads, self.notes = backend, threads, notes
         self.context, self.vocabulary = engine.context, engine.vocabulary
         self.engine, self._tokenizer = engine, engine.tokenizer
@@ -123,7 +134,7 @@ class Model:
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Continue a prompt: ids as they are, or a text with its BOS and control tokens parsed."""
-        request = Generate(self._encode(prompt), Options.parse(options))
+        request = Generate(self._encode(prompt), self._parse(options))
         return self._complete(self.engine.prepare(request))[0]
 
     def generate_many(
@@ -135,7 +146,7 @@ class Model:
         """
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise RequestError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
-        parsed, samples = Options.parse(options), whole_number("n", n, 1)
+        parsed, samples = self._parse(options), whole_number("n", n, 1)
         requests = [Generate(self._encode(prompt), parsed) for prompt in prompts]
         return self._complete([job for r in requests for job in self.engine.prepare(r, samples)])
 
@@ -159,7 +170,7 @@ class Model:
         request = _chat_request(
             messages, tools, tool_choice, template_variables, reasoning_effort, reasoning_format
         )
-        chat = request.prepare(self._tokenizer, Options.parse(options), streamed=False)
+        chat = request.prepare(self._tokenizer, self._parse(options), streamed=False)
         (completion,) = self._complete(self.engine.prepare(chat.request))
         return chat.parse(completion)
 
@@ -179,7 +190,7 @@ class Model:
         """
         surroundings = {"files": files, "filename": filename, "repository": repository}
         prompt, parsed = plan_infill(
-            self.engine, prefix, suffix, Options.parse(options), surroundings
+            self.engine, prefix, suffix, self._parse(options), surroundings
         )
         (completion,) = self._complete(self.engine.prepare(Generate(prompt.tokens, parsed)))
         return replace(completion, trimmed=prompt.trimmed)
@@ -196,7 +207,7 @@ class Model:
                 messages = cast("Messages", prompt_or_messages)
                 return content_only(self.stream_parts(messages, **options))
         tokens = self._encode(cast("Prompt", prompt_or_messages))
-        return self._pieces(*self.engine.prepare(Generate(tokens, Options.parse(options), True)))
+        return self._pieces(*self.engine.prepare(Generate(tokens, self._parse(options), True)))
 
     def stream_parts(
         self,
@@ -213,7 +224,7 @@ class Model:
         request = _chat_request(
             messages, tools, tool_choice, template_variables, reasoning_effort, reasoning_format
         )
-        chat = request.prepare(self._tokenizer, Options.parse(options), streamed=True)
+        chat = request.prepare(self._tokenizer, self._parse(options), streamed=True)
         return chat.stream(self._pieces(*self.engine.prepare(chat.request)))
 
     def close(self) -> None:
@@ -225,6 +236,9 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _parse(self, options: Mapping[str, Any]) -> Options:
+        return Options.parse(options, self.sampling)
 
     def _encode(self, prompt: Prompt) -> list[int]:
         return self._tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else _ids(prompt)

@@ -16,7 +16,7 @@ SCRIPT = {
     "<": MARKUP,
     "~": ["<think>", "Let me see.", "</think>", "Seen."],
     "!": [" and on", " and on"],
-    "<|fim_middle|>": ["a < b", " or <i>c"],
+    "<|fim_middle|>": [" a < b", " or <i>c"],  # The space before the cursor is healed.
     "=": [" first()", "\n    second()", "\nthird()"],
 }
 

@@ -11,7 +11,8 @@ from support.server import serve, wait_for
 
 pytestmark = pytest.mark.oracle
 
-SCRIPT = {"<|fim_middle|>": ["if n < 2:", "\n        return n", "\ndef", " unwanted():"]}
+# The line break and indentation before the cursor are healed.
+SCRIPT = {"<|fim_middle|>": ["\n    if n < 2:", "\n        return n", "\ndef", " unwanted():"]}
 CONFIG = """
 server = {{ endpoint = "{url}", token = "{key}" }}
 anonymousUsageTracking = {{ disable = true }}

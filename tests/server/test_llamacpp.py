@@ -12,7 +12,7 @@ COMMON = {
     "input_prefix": "def f():\n",
     "input_suffix": "\nf()\n",
     "input_extra": EXTRA,
-    "prompt": "    x = ",
+    "prompt": "    x = -",  # A space would be healed, and the script would lose its cue.
     "n_predict": 128,
     "n_indent": 4,
     "top_k": 40,
@@ -51,7 +51,7 @@ def test_llama_vscode(scripted):
     assert [(r["index"], r["stop_type"]) for r in replies] == [(i, "limit") for i in range(3)]
     for reply in replies:
         assert reply["content"] == "one()\n    two()\n  "
-        assert reply["prompt"].endswith("def f():\n    x = <|fim_suffix|>\nf()\n<|fim_middle|>")
+        assert reply["prompt"].endswith("def f():\n    x = -<|fim_suffix|>\nf()\n<|fim_middle|>")
         assert "other.py\ndef helper():" in reply["prompt"]
         timings = reply["timings"]
         assert timings["cache_n"] + timings["prompt_n"] == reply["tokens_evaluated"]

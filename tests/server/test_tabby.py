@@ -19,7 +19,7 @@ def complete(server, language="python", debug=DEBUG, **segments):
 @pytest.mark.parametrize("headers", [["-H", "Content-Type: application/json"], []])
 def test_curl(scripted, headers):
     body = r"""{"language": "python",
-      "segments": {"prefix": "def fib(n):\n    ", "suffix": "\n        return fib(n - 1) + fib(n - 2)"}}"""  # noqa: E501
+      "segments": {"prefix": "def fib(n):", "suffix": "\n        return fib(n - 1) + fib(n - 2)"}}"""  # noqa: E501
     url = f"http://localhost:{scripted.port}/v1/completions"
     command = ["curl", "-sSf", "--noproxy", "*", url, *headers, "-d", body]
     output = subprocess.run(command, capture_output=True, check=True, text=True).stdout
@@ -64,10 +64,10 @@ def test_snippets_become_comments_while_they_fit(scripted):
 
 
 def test_a_long_file_keeps_its_markers_and_the_code_at_the_cursor(scripted):
-    reply = complete(scripted, prefix="far\n" * 9000 + "left", suffix="right" + "\nfar" * 9000)
+    reply = complete(scripted, prefix="far\n" * 9000 + "left.", suffix="right" + "\nfar" * 9000)
     prompt = reply["debug_data"]["prompt"]
     assert prompt.startswith("<|fim_prefix|>")
-    assert "left<|fim_suffix|>right" in prompt
+    assert "left.<|fim_suffix|>right" in prompt
     assert len(prompt) < 1100
     assert reply["truncated"] and "truncated" not in complete(scripted, prefix="near")
 

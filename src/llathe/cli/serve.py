@@ -4,10 +4,11 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from llathe.cli import options
 from llathe.cli.chatting import Chatting
+from llathe.cli.sampling import given_flags
 from llathe.cli.text_file import read_text_file, strip_bom
 from llathe.engine.options import Options
 from llathe.errors import RequestError
@@ -22,6 +23,7 @@ KEY_VARIABLES = ["LLATHE_API_KEY", "LLAMA_API_KEY"]
 
 def command(
     *,
+    invocation: Context,
     model: options.ModelArgument = None,
     model_option: Annotated[
         str | None, Option("-m", "--model", "-hf", "--hf-repo", help="The model, given by name.")
@@ -61,6 +63,9 @@ def command(
     min_p: float = Options.min_p,
     repeat_penalty: float = Options.repeat_penalty,
     seed: Annotated[int, Option("-s", "--seed")] = Options.seed,
+    reasoning_budget: Annotated[
+        int, Option(help="Default most tokens of reasoning; -1 is no limit.")
+    ] = Options.reasoning_budget,
     chatting: Chatting,
     loading: options.Loading,
     drafting: options.Drafting,
@@ -98,7 +103,9 @@ def command(
         "min_p": min_p,
         "repeat_penalty": repeat_penalty,
         "seed": seed,
+        "reasoning_budget": reasoning_budget,
     }
+    defaults = given_flags(invocation, defaults)
     Options.parse(defaults)  # Like a port that is taken, this should not wait for the model.
     keys = _keys(api_key, api_key_file)
     if ray_address and not replicas:

@@ -13,6 +13,7 @@ from llathe.backends import InterruptedStepError, Program
 from llathe.engine.jobs import Generation, Job, Scoring
 from llathe.engine.options import SEEDS
 from llathe.engine.requests import Request, Score
+from llathe.engine.sampling.healing import split_tail
 from llathe.engine.scheduling.chunking import SOLO_CHUNK_FACTOR, STEP_SECONDS, ChunkSizer
 from llathe.engine.scheduling.scheduler import Scheduler
 from llathe.engine.scheduling.time_slicing import TimeSlicer
@@ -94,6 +95,10 @@ class Engine:
         check_request(request, self.context, self.vocabulary, self._sampleable)
         if isinstance(request, Score):
             return [Scoring(request)]
+        if request.options.heals(by_default=False):
+            start, tail = split_tail(self.tokenizer, request.tokens[1:])
+            healed = replace(request.options, healed=tail)
+            request = replace(request, tokens=[request.tokens[0], *start], options=healed)
         options, constraint = request.options, None
         if options.constrained:
             constraint = self._constraints.compile(options.json_schema, options.grammar)

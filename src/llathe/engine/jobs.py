@@ -118,7 +118,8 @@ class Generation(Job):
         self._sampler = Sampler(options, banned, self.masks, tokenizer)
         # A mask for each draft token would hold up the step, so drafts are drawn without them.
         self._unconstrained = Sampler(options, banned, None, tokenizer) if constraint else None
-        self._text = TextStream(tokenizer, options.stop)
+        repeated = sum(len(tokenizer.piece(token)) for token in options.healed)
+        self._text = TextStream(tokenizer, options.stop, repeated)
         self._lines = LineCutter(request.lines) if request.lines else None
         self.speculates = options.speculate
         self._prompt_scores: list[tuple[float, Alternatives]] = []

@@ -9,7 +9,7 @@ import numpy as np
 
 from llathe.errors import ModelError
 from llathe.formats.checkpoint import PREDICTION_HEAD_NOTE, Checkpoint
-from llathe.formats.config import Translation, translate_config
+from llathe.formats.config import Translation, sampling_keys, translate_config
 from llathe.formats.folder_experts import split_gate_and_up, stack_experts
 from llathe.formats.folder_head import HEAD_MODULES, as_layer, head_keys
 from llathe.formats.model_type import ModelTypes, Tensors
@@ -88,6 +88,7 @@ def open_folder(folder: Path, model_types: ModelTypes) -> Checkpoint:
         notes.pop(PREDICTION_HEAD_NOTE, None)
     metadata = {"general.architecture": config.architecture, "general.name": _model_name(folder)}
     metadata |= {f"{config.architecture}.{key}": value for key, value in keys.items()}
+    metadata |= sampling_keys(folder / "generation_config.json")
     return Checkpoint(folder, metadata, tensors, tuple(notes))
 
 

@@ -41,8 +41,8 @@ class ServedModel:
         return supports_infill(self.tokenizer)
 
     def options(self, given: Json) -> Options:
-        """The engine's options: the request's own, over the server's defaults."""
-        return Options.parse(self.defaults | given)
+        """The engine's options: the request's own, over the server's, over the model's."""
+        return Options.parse(given, self.model.sampling | self.defaults)
 
     def check_length(self, source: str, text: str) -> None:
         """Refuse a text as soon as its start fills the context. Tokenizing a MiB takes a second."""

@@ -1,7 +1,7 @@
 """Fill-in-the-middle (FIM) prompts, which ask for the code between a prefix and a suffix."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from llathe.errors import RequestError
@@ -17,6 +17,8 @@ _SLOTS = re.compile(rf"({MARKER}|\{{(?:files|prefix|suffix|text)\}})")
 class InfillPrompt:
     tokens: list[int]
     trimmed: bool
+    healed: tuple[int, ...] = ()
+    """The prefix's last tokens, which were left out for the answer to start with."""
 
 
 def supports_infill(tokenizer: Tokenizer) -> bool:
@@ -45,11 +47,13 @@ class Infill:
         filename: str | None = None,
         repository: str | None = None,
         budget: int,
+        heal: Callable[[list[int]], tuple[list[int], tuple[int, ...]]] | None = None,
     ) -> InfillPrompt:
         """At most `budget` tokens. `files` are (name, text), with the most useful last.
 
         If there is too much, the suffix and the files may each keep a quarter of the room and the
-        prefix half, and what one of them does not need goes to the others.
+        prefix half, and what one of them does not need goes to the others. `heal` splits the
+        prefix's ids into those that stay and those that go.
         """
         tokenizer = self._tokenizer
         check_text(prefix, "prefix")
@@ -79,8 +83,9 @@ class Infill:
             after = keep_start(tokenizer, after, max(room // 4, room - len(before) - len(others)))
             others, _ = self._files(files, max(room // 4, room - len(before) - len(after)))
             before = keep_end(tokenizer, before, room - len(others) - len(after))
+        before, healed = heal(before) if heal else (before, ())
         tokens = self._fill(template, names, files=others, prefix=before, suffix=after)
-        return InfillPrompt(start + tokens, trimmed)
+        return InfillPrompt(start + tokens, trimmed, healed)
 
     def _files(self, files: Sequence[tuple[str, str]], room: int) -> tuple[list[int], bool]:
         """The ids of the last files that fit in `room`, and whether anything was left out.

@@ -23,10 +23,11 @@ class TextStream:
     """Detokenizes one reply. `push` and `flush` return its text up to the first stop string.
 
     The result depends on the text alone, not on how tokens divide it: the stop string that is
-    complete first wins, and of those that end together, the longest.
+    complete first wins, and of those that end together, the longest. The first `skip` bytes
+    repeat the end of a healed prompt, and are left out.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), skip: int = 0) -> None:
         stops = [stop] if isinstance(stop, str) else stop
         self._stops = [check_text(text, "a stop string") for text in stops]
         if "" in self._stops:
@@ -36,7 +37,7 @@ class TextStream:
         self._tags, self._closing = chat.tags, chat.closing
         self._opening = chat.opening if self._stops else None
         self._stop_starts = frozenset(stop[0] for stop in self._stops)
-        self._undecoded = b""
+        self._skip, self._undecoded = skip, b""
         self._held = ""
         self.stopped: str | None = None
 
@@ -45,7 +46,8 @@ class TextStream:
         piece = self._tokenizer.piece(token)
         if self._tokenizer.is_control(token) and piece.decode(errors="replace") not in self._tags:
             return ""
-        data = self._undecoded + piece
+        data = self._undecoded + piece[self._skip :]
+        self._skip = max(0, self._skip - len(piece))
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._undecoded = data[used:]
         return self._release(text)

@@ -7,7 +7,7 @@ from fastapi import Request
 from pydantic import AliasChoices, Field
 
 from llathe.engine.infill import plan_infill
-from llathe.engine.options import Options
+from llathe.engine.options import Options, only_samplers
 from llathe.engine.requests import Completion, Generate, Token
 from llathe.engine.sampling.line_limits import LineLimits
 from llathe.server.bodies import Alternatives, Body, Json, Many, Sampling, split_prompts
@@ -18,20 +18,10 @@ from llathe.server.reply import Reply, StreamableReply, event, timings
 from llathe.server.routes import Dialect
 from llathe.server.service import VERSION, ServedModel, Service
 
-# What turns off each sampler that a request leaves out of `samplers`.
-_OFF: dict[str, Json] = {
-    "penalties": {"repeat_last_n": 0},
-    "top_k": {"top_k": 0},
-    "typ_p": {"typical_p": 1.0},
-    "top_p": {"top_p": 1.0},
-    "min_p": {"min_p": 0.0},
-}
-INFILL_MIN_P = 0.5
-"""Stands in for the `infill` sampler, which of two candidates drops one under half the other."""
-
 _SETTINGS = """seed temperature top_k top_p min_p typical_p repeat_last_n repeat_penalty
 presence_penalty frequency_penalty mirostat mirostat_tau mirostat_eta max_tokens stop
-ignore_eos""".split()  # noqa: SIM905
+ignore_eos dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers
+top_n_sigma xtc_probability xtc_threshold""".split()  # noqa: SIM905
 
 
 class LlamaCppErrors(ErrorFormat):
@@ -208,13 +198,10 @@ def _options(served: ServedModel, body: Generation) -> Options:
     options = served.options(body.options(served.tokenizer) | {"top_logprobs": body.n_probs})
     if body.samplers is None:
         return options
-    for name in _OFF.keys() - body.samplers:
-        options = replace(options, **_OFF[name])
-    if "temperature" not in body.samplers and options.temperature > 0:
-        options = replace(options, temperature=1.0)
-    if "infill" in body.samplers:
-        options = replace(options, min_p=max(options.min_p, INFILL_MIN_P))
-    return options
+    changes = only_samplers(body.samplers)
+    if options.temperature <= 0:  # Greedy stays greedy.
+        changes.pop("temperature", None)
+    return replace(options, **changes)
 
 
 def _settings(options: Options) -> Json:
