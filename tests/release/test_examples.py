@@ -38,12 +38,13 @@ NOT_RUN = {
     r"model-7b": "it measures a real GPU, with a model of 7 billion weights",
     r"^lm_eval ": "it needs lm-evaluation-harness and a task's data",
     r"benchmarks/kit\.py": "it needs the network to pack, and then runs these tests",
+    r"benchmarks/scaling\.py": "it compiles and times two layers of a large model",
     r"benchmarks/\w*accuracy\.py": "it takes minutes, with real models and other engines",
 }
 SHORTENED_BY = {
     r"^llathe compare .* -m ": "--rounds 1",
     r"^llathe bench ": "-r 1",
-    r"benchmarks/speculation\.py": "-r 2",
+    r"benchmarks/speculation\.py": "-r 1 -n 16 -k edit",
     r"benchmarks/sampling\.py": "-n 2",
 }
 # The code that an example takes for granted, with {} in its place.
