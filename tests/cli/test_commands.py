@@ -85,6 +85,14 @@ def test_run_warns_of_a_context_past_the_models_own(call):
     assert "a context of 99999 is past the model's own" in errors
 
 
+def test_run_imports_no_library_that_its_request_does_not_need(path):
+    program = "import sys; from llathe.cli.main import main; main(); print(*sys.modules)"
+    command = [sys.executable, "-c", program, "run", path, "hi", "--raw", "-n", "1"]
+    modules = set(subprocess.check_output(command, text=True, errors="replace").split())
+    assert "llathe.engine.engine" in modules
+    assert not modules & {"llguidance", "jinja2", "gguf", "huggingface_hub", "rich", "fastapi"}
+
+
 def test_run_raw_reads_a_file_as_it_is(call, model, tmp_path):
     (tmp_path / "prompt").write_bytes(b"a\r\nb\n")
     output = call(f"run MODEL --raw -f '{tmp_path / 'prompt'}' {SAMPLING}")[1]

@@ -8,7 +8,7 @@ from llathe.text import Tokenizer
 from llathe.text.grammars import lark
 from llathe.text.grammars.lark import Lark, Piece
 
-_MADE_UP = {"{id}": lark.regex("[A-Za-z0-9]{9}"), "{index}": lark.regex("[0-9]{1,4}")}
+_MADE_UP = {"{id}": Piece("/[A-Za-z0-9]{9}/"), "{index}": Piece("/[0-9]{1,4}/")}
 
 
 def reply_grammar(
@@ -45,7 +45,7 @@ def reply_grammar(
     return lark.grammar(lark.sequence(thought, reply))
 
 
-_NOT_A_CALL = lark.optional(lark.regex(r'(?s:\s*([^\s{]|\{\s*[^\s"]|\{\s*"[^n]).*)'))
+_NOT_A_CALL = lark.optional(Piece(r'/(?s:\s*([^\s{]|\{\s*[^\s"]|\{\s*"[^n]).*)/'))
 """An answer that cannot be taken for a bare `{"name": ...`."""
 
 

@@ -13,7 +13,6 @@ from llathe.formats.tensor import Floats
 from llathe.text.grammars.limits import Budget, Limits
 from llathe.text.grammars.native import in_background, native_call
 from llathe.text.grammars.schema import Schema
-from llathe.text.grammars.source import Source, cause
 from llathe.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -61,6 +60,8 @@ class Constraint:
 
     def _check(self) -> None:
         if self._matcher.is_error():
+            from llathe.text.grammars.source import cause
+
             reason = cause(self._matcher.get_error())
             raise RequestError(f"the output cannot follow its constraint: {reason}")
 
@@ -99,6 +100,8 @@ class Constraints:
 
 def _compile(index: "LLTokenizer", schema: Any, grammar: str | None, budget: Budget) -> "LLMatcher":
     from llguidance import LLMatcher, LLParserLimits
+
+    from llathe.text.grammars.source import Source
 
     source = Source(schema, grammar, budget)
     limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=True, **_PARSER_LIMITS)

@@ -19,7 +19,8 @@ from llathe.text.grammars.lark import Piece
 
 Values = Mapping[str, Any]
 
-SPACE = lark.optional(lark.regex(r"[ \n]{1,2}"))
+# Spelled in Lark, since `lark.regex` would make every start import llguidance.
+SPACE = lark.optional(Piece(r"/[ \n]{1,2}/"))
 """Where a format has white space, a model may write a little or none."""
 
 
