@@ -1,11 +1,15 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 
 # The tests compile hundreds of kernels that no user needs. They are kept for the next run.
 os.environ.setdefault("LLATHE_CACHE", str(Path(__file__).parent.parent / ".kernel_cache"))
+# Without bytecode, each process that a test starts would first compile all of llathe.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 def pytest_configure(config):

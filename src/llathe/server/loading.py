@@ -72,5 +72,5 @@ def _name(source: str) -> str:
 def _warm_up(model: Model) -> None:
     """Compile the kernels for each small batch size now, so that no request's step stalls."""
     model.tokenize("The tokenizer, too, builds its tables when it is first used.")
-    for rows in (*range(1, 9), 32):
+    for rows in (*range(1, 10), 32):
         model.logits([0] * min(rows, model.context))

@@ -21,7 +21,7 @@ from llathe.backends.cpu.step import Step
 from llathe.backends.cpu.weights import Packing
 from llathe.graph import Cache, Gate, Rows
 from llathe.graph.batch import Integers
-from llathe.jit import Kernel, Tier, Variant, address_of
+from llathe.jit import Kernel, Tier, Variant, address_of, compile_all
 from llathe.plan import AttentionShape
 
 PART_FLOATS = 2048
@@ -189,7 +189,10 @@ class GroupedMatmul(Launcher):
         tokens, blocking = step.batch.rows[self.each.rows], self.each.blocking
         largest_tile, rows = blocking.arithmetic.single_tile(blocking.tier), tokens * self.per_row
         sizes = tuple(n for n in (*range(1, largest_tile + 2), LONG_TOKENS) if n <= tokens)
-        variants = address_of(_variant_addresses(self.each, sizes if self.routed else sizes[-1:]))
+        addresses = _variant_addresses(
+            self.each, sizes if self.routed else sizes[-1:], step.threads
+        )
+        variants = address_of(addresses)
         arguments = {"rows": rows, "variants": variants, "largest_tile": largest_tile}
         variant = self.kernel.specialize(blocking.tier, heads=None if self.routed else self.per_row)
         items = min(rows, self.matrices) * self.each.pairs
@@ -198,11 +201,13 @@ class GroupedMatmul(Launcher):
 
 
 @cache
-def _variant_addresses(each: Matmul, sizes: tuple[int, ...]) -> Integers:
+def _variant_addresses(each: Matmul, sizes: tuple[int, ...], threads: int) -> Integers:
     """`grouped_matmul`'s `variants` for groups of these sizes. Launch tables point into it."""
     addresses = np.zeros(LONG_TOKENS, np.int64)
-    for size in sizes:
-        addresses[size % LONG_TOKENS] = each.for_rows(size).variant.address
+    variants = [each.for_rows(size).variant for size in sizes]
+    compile_all(variants, threads)
+    for size, variant in zip(sizes, variants, strict=True):
+        addresses[size % LONG_TOKENS] = variant.address
     return addresses
 
 
