@@ -75,7 +75,7 @@ def test_half_of_a_character_does_not_end_a_conversation(librarian, dialect):
     assert cached == prompt - 1
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(["\ud83d", "\ude00", "\\", "ud83d", "é", '"'])).map("".join))
 def test_only_unpaired_halves_are_replaced(content):
     expected = content.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

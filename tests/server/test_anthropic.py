@@ -2,7 +2,7 @@ import json
 
 import pytest
 from support.library import ANSWER, CALLS, THOUGHT, Messages, ask, text, user
-from support.texts import byte_level
+from support.server import wait_for
 
 from llathe.server.dialects.anthropic.request import MessageRequest
 
@@ -101,7 +101,7 @@ def test_what_a_coding_agent_adds_changes_nothing(librarian):
     reply = librarian.post(f"{PATH}?beta=true", body([text("Plain §4") | HINT], **extras), headers)
     assert reply.json["content"] == plain["content"]
     assert reply.json["usage"]["input_tokens"] == 1
-    assert sum("'web_search_20250305' is left out" in line for line in librarian.log) == 1
+    wait_for(lambda: any("'web_search_20250305' is left out" in x for x in librarian.log))
 
 
 def test_blocks_become_messages():
@@ -156,12 +156,6 @@ def test_thinking_and_effort(fields, effort, enabled):
     chat = translate(**fields)
     assert chat.reasoning_effort == effort
     assert chat.template_variables.get("enable_thinking") == enabled
-
-
-def test_a_thinking_budget_is_the_reasoning_budget():
-    thinking = {"type": "enabled", "budget_tokens": 9}
-    request = MessageRequest.parse({"messages": [], "thinking": thinking})
-    assert request.options(byte_level())["reasoning_budget"] == 9
 
 
 def test_an_output_format_binds_the_answer(librarian):

@@ -1,4 +1,4 @@
-"""Each dialect's way to limit, force and constrain calls, and to turn reasoning off."""
+"""Each dialect's way to limit, force and constrain calls, and to limit reasoning."""
 
 import json
 
@@ -98,6 +98,19 @@ def test_reasoning_can_be_turned_off(librarian, dialect, fields):
     body = dialect.body("Be kind.", [user("§1")])
     assert THOUGHT.encode() in ask(librarian, dialect.path, body).data
     assert THOUGHT.encode() not in ask(librarian, dialect.path, body | fields).data
+
+
+@pytest.mark.parametrize(
+    ("dialect", "fields"),
+    [
+        (CHAT, {"reasoning_budget": 2}),
+        (RESPONSES, {"thinking_budget_tokens": 2}),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 2}}),
+    ],
+)
+def test_a_budget_cuts_the_reasoning_short(librarian, dialect, fields):
+    data = ask(librarian, dialect.path, dialect.body("Be kind.", [user("§8")]) | fields).data
+    assert b'"Long and"' in data and b"winding" not in data
 
 
 def test_a_chat_s_arguments_arrive_in_pieces(librarian):

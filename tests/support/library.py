@@ -28,6 +28,7 @@ SCRIPT = {
     ],
     "6": call_pieces("desk__patch", input=PATCH),
     "7": call_pieces("find_book", day="sun"),
+    "8": ["<think>", "Long", " and", " winding.</think>"],
 }
 CONTEXT = 1 << 18
 
