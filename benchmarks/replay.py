@@ -30,6 +30,7 @@ class Machine:
     core_to_core: float = 8e9
     """The rate at which a thread reads the activations that others have written."""
     spinning: float = 1e-3
+    """Before a waiting thread sleeps, if it is pinned. Otherwise it is a tenth of this."""
     wake_up: float = 60e-6
 
     def node_of(self, thread):

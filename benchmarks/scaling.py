@@ -59,24 +59,32 @@ class Subject:
             return [min(seconds(program.run, b) for _ in range(ROUNDS)) for b in self.batches]
 
     def predict(self, batch, machine, layers=LAYERS):
-        """By phase, in a model of so many layers: [seconds, seconds of items, bytes read]."""
-        phases, host = self.phases(batch, machine)
+        """By phase, in a model of so many layers: [seconds, seconds on one thread, bytes read]."""
+        phases, host, alone = self.phases(batch, machine)
+        # Finer items take longer in all, which must count against the many threads.
+        finer = sum(item.seconds for phase in phases for item in phase.items) / alone
         # A prompt's last layer does less than the others, so it is the first that is repeated.
         first, second = (n for n, phase in enumerate(phases) if "attn_q" in phase.name)
         totals = defaultdict(lambda: np.zeros(3), host=np.array([host, 0, 0]))
         for n, (phase, each) in enumerate(zip(phases, replay(phases, machine), strict=True)):
             times = layers - 1 if first <= n < second else 1
             times *= layers / LAYERS if phase.name == "output" else 1
-            work = sum(np.array([0, item.seconds, item.memory.sum()]) for item in phase.items)
+            work = sum(
+                np.array([0, item.seconds / finer, item.memory.sum()]) for item in phase.items
+            )
             totals[phase.name] += times * (work + np.array([each, 0, 0]))
         return totals
 
     def phases(self, batch, machine):
-        """The phases with their items' measured costs, and the seconds of Python in the step."""
+        """The phases with their items' measured costs, the seconds of Python in the step, and
+        those of the whole step on one thread.
+        """
         memory, runs, hosts = self.program._memory, [], []
         logits = memory.results.take(1, memory.logits_stride)
+        memory.table._launches.clear()  # They are remembered whatever the number of threads.
         self.program.run(self.batches[0])
-        memory.table._launches.clear()  # They are remembered for another number of threads.
+        alone = min(seconds(self.program.run, batch) for _ in range(2))
+        memory.table._launches.clear()
         for _ in range(2 if len(batch.tokens) > 1 else ROUNDS):
             start = time.perf_counter()
             step = Step(batch, machine.threads, memory.partials_address)
@@ -94,7 +102,7 @@ class Subject:
                 phase.items += [Item(*x, number, inputs) for x in zip(times, reads, strict=True)]
                 phase.largest_claim = max(phase.largest_claim, row[Column.LARGEST_CLAIM])
             phases += [phase] if phase.items else []
-        return phases, min(hosts)
+        return phases, min(hosts), alone
 
 
 class Placement:

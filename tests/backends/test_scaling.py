@@ -103,10 +103,17 @@ def test_workers_are_pinned_only_while_no_other_process_uses_the_cores(
     threads = pinning.Pinning.of([11, 12, 13])
     by_node = {11: {0, 2, 4, 6}, 12: {1, 3, 5, 7}, 13: {1, 3, 5, 7}}
     by_core = {11: {2, 6}, 12: {1, 5}, 13: {3, 7}}
-    for moment, expected in [((0.5, 2, 2), by_node), ((1, 4, 4), by_core), ((2, 7, 8), by_node)]:
+    moments = [(0.5, 2, 2), (1, 4, 4), (2, 7, 8), (3, 9, 10), (4, 12, 10)]
+    for moment, expected in zip(moments, [by_node, by_core] * 2 + [by_node], strict=True):
         at(*moment)
         threads.review()
         assert machine == expected
+    at(5, own=13, busy=11)
+    pinning.STATISTICS.unlink()
+    assert not threads.review()
+    at(6, own=14, busy=12)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    assert not threads.review() and machine == by_node
 
 
 @pytest.mark.parametrize(("rows", "quarters"), [(4096, [0, 1, 0, 1]), (128, [0, 0, 1, 1])])

@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import cast
@@ -262,7 +263,8 @@ class Engine:
                 batch = Batch.of(list(schedule.values()), *self._pool.take_copies())
                 for job in schedule:
                     if job.masks:
-                        job.masks.prefetch()
+                        with suppress(RuntimeError):  # If it has no thread, it alone fails, later.
+                            job.masks.prefetch()
                 return self._program.run(batch)
         except InterruptedStepError:
             pass

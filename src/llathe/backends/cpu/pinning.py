@@ -25,6 +25,7 @@ class Pinning:
 
     def __init__(self, workers: Sequence[int], cores: Sequence[Core]) -> None:
         self._homes, self._cores = dict(zip(workers, cores[1:], strict=True)), cores
+        self._mask = os.sched_getaffinity(os.getpid())
         self._last = time.monotonic(), self._others_seconds()
         self._apply(pinned=False)
 
@@ -40,9 +41,17 @@ class Pinning:
         (then, before), now = self._last, time.monotonic()
         if now - then < REVIEW_SECONDS:
             return False
-        self._last = now, (after := self._others_seconds())
-        if changed := (after - before < QUIET * (now - then)) != self.pinned:
-            self._apply(pinned=not self.pinned)
+        try:
+            self._last = now, (after := self._others_seconds())
+        except OSError:  # Such as a lack of file descriptors, which must not fail a step.
+            return False
+        if os.sched_getaffinity(os.getpid()) != self._mask:  # The user has taken over.
+            was_pinned, self.pinned = self.pinned, False
+            return was_pinned
+        # A sandbox may count nothing, and then not even this process's time is there.
+        quiet = abs(after - before) < QUIET * (now - then)
+        if changed := quiet != self.pinned:
+            self._apply(pinned=quiet)
         return changed
 
     def _apply(self, *, pinned: bool) -> None:

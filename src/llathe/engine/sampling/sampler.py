@@ -135,7 +135,8 @@ class Sampler:
         ranks = not options.mirostat and (excludes or reorders or options.infill_sampler)
         k = 0 if ranks else 1 if greedy else 0 if options.mirostat else options.top_k
 
-        wanted = self._wanted(draft) if self._budget or options.healed else None
+        healing = self._healing(draft) if options.healed else []
+        wanted = healing or self._closing(draft)
         adjusts = self._adjusts or wanted
         candidates = Candidates(logits, 0 if adjusts else k)
         if not candidates.finite:
@@ -143,7 +144,7 @@ class Sampler:
         if adjusts or (self._forbidden and not candidates.lacks(self._forbidden)):
             logits = self.adjusted(logits, history, constraint)
             # Healing must hold. Reasoning is not closed where a grammar or a bias forbids that.
-            if wanted and (options.healed or logits[wanted].max() > -np.inf):
+            if wanted and (healing or logits[wanted].max() > -np.inf):
                 logits = _only(logits, wanted)
             if self._sigma and logits.max() > -np.inf:
                 filters.mask_top_n_sigma(logits, options.top_n_sigma)
@@ -161,12 +162,14 @@ class Sampler:
             return candidates.top, mu
         return candidates.draw(key, options.temperature, options.top_p, options.min_p), mu
 
-    def _wanted(self, draft: Sequence[int]) -> list[int]:
-        """The only tokens that healing or the reasoning budget allow next. Empty if any will do."""
+    def _healing(self, draft: Sequence[int]) -> list[int]:
+        """The only tokens that healing allows next. Empty if any will do."""
         tail, tokenizer = self._options.healed, self._tokenizer
         answer = [*self._answer[: len(tail)], *draft]
-        if tokenizer and (tokens := healing_tokens(tokenizer, tail, answer)):
-            return tokens
+        return healing_tokens(tokenizer, tail, answer) if tokenizer else []
+
+    def _closing(self, draft: Sequence[int]) -> list[int]:
+        """The token that the reasoning budget asks for next, if any."""
         forced = reduce(ReasoningBudget.after, draft, self._budget).forced if self._budget else None
         return [] if forced is None else [forced]
 

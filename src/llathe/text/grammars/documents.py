@@ -108,7 +108,8 @@ class Document:
         A base is the nearest schema with an `$id`, from which a pointer starts. None is the root.
         """
         address, fragment = urldefrag(reference)
-        target = base = self._named.get(address) if address else base or self._root
+        base = self._named.get(address) if address else base or self._root
+        target: Any = base
         # A schema that was cut from an OpenAPI description may still point into it.
         if target is None or (fragment.startswith("/components/") and "components" not in target):
             return None, None
