@@ -5,7 +5,7 @@ A bound that it cannot hold moves inwards, so that an answer always meets the or
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from decimal import ROUND_CEILING, Context, Decimal
+from decimal import ROUND_CEILING, ROUND_DOWN, Context, Decimal
 from typing import Any
 
 from llathe.text.grammars.probe import forced_text
@@ -72,6 +72,27 @@ def number_keywords(
         else:
             unenforced("multipleOf")
     return result
+
+
+def with_shortened_bounds(keywords: dict[str, Any]) -> dict[str, Any]:
+    """`number_keywords`, and the numbers that llguidance leaves out of their range.
+
+    Those are a bound's first digits, such as 0.9 under a maximum of 0.99.
+    """
+    bounds = {key: keywords[key] for key in BOUNDS if key in keywords}
+    ends = {key: Decimal(repr(bound)) for key, bound in bounds.items()}
+    low = ends.get("minimum", ends.get("exclusiveMinimum", -math.inf))
+    high = ends.get("maximum", ends.get("exclusiveMaximum", math.inf))
+    shortened = {
+        end.quantize(Decimal(10) ** -places, ROUND_DOWN)
+        for end in ends.values()
+        for places in range(1, -int(end.as_tuple().exponent))
+    }
+    missed = sorted(float(x) for x in shortened if low < x < high and x % 1)
+    if not missed:
+        return keywords
+    others = {key: value for key, value in keywords.items() if key not in bounds}
+    return others | {"anyOf": [bounds, {"enum": missed}]}
 
 
 Bound = tuple[Decimal, bool]

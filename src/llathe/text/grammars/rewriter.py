@@ -13,7 +13,12 @@ from typing import Any
 from llathe.errors import RequestError
 from llathe.text.grammars.documents import TYPES, Document, read_keywords
 from llathe.text.grammars.limits import Budget
-from llathe.text.grammars.numbers import can_divide_by, check_exact, number_keywords
+from llathe.text.grammars.numbers import (
+    can_divide_by,
+    check_exact,
+    number_keywords,
+    with_shortened_bounds,
+)
 from llathe.text.grammars.probe import forced_text
 from llathe.text.grammars.strings import single_pattern, string_keywords
 
@@ -162,7 +167,8 @@ class Rewriter:
             numeric = keywords.get("format") in ("float", "double")
             result |= string_keywords(keywords | {"format": ""} if numeric else keywords, leave_out)
         if "number" in types or "integer" in types:
-            result |= number_keywords(keywords, "number" not in types, leave_out)
+            numbers = number_keywords(keywords, "number" not in types, leave_out)
+            result |= with_shortened_bounds(numbers)
             if "multipleOf" in result:
                 self._steps.append((result, place))
         if "array" in types:
