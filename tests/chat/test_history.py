@@ -7,6 +7,7 @@ from support.replies import Chat, Reply, assistant, call, result, tokenizer_for,
 from support.templates import JSON_CALLS, PLAIN, THINKER, calling, chatml, refusing
 from support.texts import controls
 
+from llathe.chat import ChatDefaults, ChatRequest
 from llathe.errors import RequestError
 
 TOOLS = [tool("add", a={"type": "integer"})]
@@ -118,6 +119,36 @@ def test_ids_are_respelled_alike_in_a_call_and_in_its_result(ids):
     made = re.findall(r"\[CALL_ID\](\w{9})\[", called)
     assert len(set(made)) == 2 and results == [f"add#{id}=2" for id in made]
     assert texts(template, [*messages, user("More.")], TOOLS)[1] == called
+
+
+A, B = call("add", {"a": 1}, "a"), call("add", {"a": 2}, "b")
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [assistant("So.", A, B), result("two", "b"), result("one", "a")],
+        [assistant("So.", A, B), result("two", None), result("one", "a")],
+        [assistant("So.", A), assistant("", B), result("one", "a"), result("two", "b")],
+        [assistant("", A, B), assistant("So."), result("one", "a"), result("two", "b")],
+    ],
+)
+def test_each_result_goes_to_its_own_call(messages):
+    plain = [ASK, assistant("So.", A, B), result("one", "a"), result("two", "b")]
+    assert turns(JSON_CALLS, [ASK, *messages], TOOLS) == turns(JSON_CALLS, plain, TOOLS)
+
+
+def test_a_second_result_of_one_call_is_not_given_to_another():
+    messages = [ASK, assistant("", A, B), result("1", "a"), result("2", "a"), result("3", "b")]
+    told = "<tool_response>\n2\n</tool_response>"
+    assert texts(JSON_CALLS, messages, TOOLS)[2:] == ["add#a=1", "add#b=3", told]
+
+
+def test_the_switch_for_reasoning_works_under_either_name():
+    tokenizer = tokenizer_for(chatml(prompt="{{ 'On' if thinking }}"))
+    assert Chat(tokenizer, [ASK], template_variables={"enable_thinking": True}).prompt[-2:] == "On"
+    asked = ChatDefaults({"thinking": False}).apply(ChatRequest([ASK], reasoning_effort="high"))
+    assert tokenizer.decode(asked.prompt(tokenizer)).endswith("On")
 
 
 def test_the_older_shape_of_a_call_and_a_result_with_no_call():

@@ -18,8 +18,8 @@ class ChatDefaults:
         """`request`, with these wherever it has no choice of its own."""
         variables = dict(self.template_variables)
         if request.reasoning_effort is not None:
-            variables.pop("reasoning_effort", None)
-            variables.pop("enable_thinking", None)
+            for name in ("reasoning_effort", "enable_thinking", "thinking"):
+                variables.pop(name, None)
         chosen = request.reasoning_format
         return replace(
             request,

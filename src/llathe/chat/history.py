@@ -8,7 +8,7 @@ texts here are already escaped: any tag that a rule adds is meant as a special t
 import hashlib
 from collections.abc import Callable, Iterator
 from functools import reduce
-from itertools import takewhile
+from itertools import groupby, takewhile
 from operator import itemgetter
 
 from llathe.chat.formats.literals import as_json
@@ -22,7 +22,7 @@ _FILLER = "..."
 
 def adapt(turns: list[Turn], traits: Traits, uses_tools: bool) -> list[Turn]:
     """Apply the rules for what the template would refuse, or worse, leave out."""
-    turns = list(_pair_results(turns, traits))
+    turns = list(_pair_results(_gather_calls(turns), traits))
     if traits.calls is None:
         turns = [_write_calls(turn, traits) for turn in turns]
     elif not traits.parallel_calls:
@@ -79,27 +79,59 @@ def alternate(turns: list[Turn]) -> list[Turn]:
     return result
 
 
-def _pair_results(turns: list[Turn], traits: Traits) -> Iterator[Turn]:
-    """Give each call an id that the template takes, and each result its call's id and name.
+def _gather_calls(turns: list[Turn]) -> list[Turn]:
+    """Make one turn of calls that a client has sent in several, ahead of all their results."""
+    result: list[Turn] = []
+    for turn in turns:
+        while turn["role"] == "tool" and len(result) > 1 and result[-1]["role"] == "assistant":
+            first, second = result[-2:]
+            if "tool_calls" not in first:
+                break
+            calls = first["tool_calls"] + second.get("tool_calls", [])
+            reasoning = _paragraphs(first.get(REASONING, ""), second.get(REASONING, ""))
+            result[-2:] = [_merged(first, second) | {"tool_calls": calls, REASONING: reasoning}]
+        result.append(turn)
+    return result
 
-    A result that follows no call is told as the user's.
-    """
+
+def _pair_results(turns: list[Turn], traits: Traits) -> Iterator[Turn]:
+    """Give each call an id that the template takes, and each result its call's id and name."""
     waiting: list[tuple[object, Turn]] = []
-    for position, turn in enumerate(turns):
-        if turn["role"] != "tool":
+    for are_results, run in groupby(enumerate(turns), lambda pair: pair[1]["role"] == "tool"):
+        if are_results:
+            yield from _in_order(waiting, [turn for _, turn in run])
+            continue
+        for position, turn in run:
             calls = turn.get("tool_calls", [])
             waiting = [
                 (call.get("id"), call | {"id": _id(call.get("id"), f"{position}.{index}", traits)})
                 for index, call in enumerate(calls)
             ]
             yield turn | {"tool_calls": [call for _, call in waiting]} if calls else turn
-        elif waiting:
-            ids = [given for given, _ in waiting]
-            given = turn.get("tool_call_id")
-            _, call = waiting.pop(ids.index(given) if given in ids else 0)
-            yield turn | {"tool_call_id": call["id"], "name": call["function"]["name"]}
+
+
+def _in_order(calls: list[tuple[object, Turn]], results: list[Turn]) -> Iterator[Turn]:
+    """`results` in the order of their `calls`, which is all that most templates pair them by.
+
+    Each call comes with the client's id. A result that is left over is told as the user's.
+    """
+    ids = [given for given, _ in calls]
+    free = list(range(len(calls)))
+    paired: dict[int, Turn] = {}
+    others = []
+    # Those that name a call choose first.
+    for turn in sorted(results, key=lambda turn: turn.get("tool_call_id") not in ids):
+        given = turn.get("tool_call_id")
+        index = next((i for i in free if ids[i] == given or given not in ids), None)
+        if index is None:
+            others.append({"role": "user", "content": _result_text(turn)})
         else:
-            yield {"role": "user", "content": _result_text(turn)}
+            free.remove(index)
+            paired[index] = turn
+    for index, (_, call) in enumerate(calls):
+        if index in paired:
+            yield paired[index] | {"tool_call_id": call["id"], "name": call["function"]["name"]}
+    yield from others
 
 
 def _id(given: object, place: str, traits: Traits) -> str:

@@ -65,6 +65,8 @@ def render(
     effort: str | None = None,
 ) -> Prompt:
     """The prompt for `turns`. The last is continued if it is the assistant's and has no calls."""
+    if "enable_thinking" in variables:  # DeepSeek's name for the same switch.
+        variables = {"thinking": variables["enable_thinking"], **variables}
     if effort is None:
         return _prompt(template, turns, tools, variables)
     named = f"'{effort}'" in template.source.replace('"', "'")
