@@ -178,6 +178,7 @@ def test_whatever_the_grammar_lets_through_is_a_valid_call(name):
     ("schema", "text", "value"),
     [
         (STRING, "true", "true"),
+        ({"type": "STRING"}, "12", "12"),
         (STRING, '"quoted"', '"quoted"'),
         (STRING, "\n  two\n", "\n  two\n"),
         (STRING, "a </parameter> b", "a </parameter> b"),
@@ -224,6 +225,16 @@ def test_a_bare_string_streams():
             Reply("Hm.", "", (("go", {}),)),
         ),
         ("Gemma 4", "<|channel>thought\nHm.\n<channel|>Yes.", Reply("Hm.", "Yes.")),
+        (
+            "GLM",
+            "<tool_call>go<arg_key>to</arg_key><arg_value><![CDATA[a]]></arg_value></tool_call>",
+            Reply(calls=(("go", {"to": "<![CDATA[a]]>"}),)),
+        ),
+        (
+            "MiniCPM",
+            '<function name="go"><param name="to"><![CDATA[<a>]]></param></function>',
+            Reply(calls=(("go", {"to": "<a>"}),)),
+        ),
         ("Ministral 3", "[THINK]Hm.[/THINK]See [1].", Reply("Hm.", "See [1].")),
         ("Llama 3", '{"name": "Ada"}', Reply("", '{"name": "Ada"}')),
         ("Functionary 3.2", "all\nSo.>>>go\n{}", Reply("", "So.", (("go", {}),))),
@@ -274,7 +285,18 @@ def test_a_bare_call_cannot_slip_past_a_strict_tool():
     template, text = FAMILIES["Llama 3"]
     chat = Chat(tokenizer_for(template), HI, [tool("go", strict=True, to=STRING, days={})])
     assert chat.allows(text) and chat.allows("No.") and chat.allows('{"sum": 1}')
-    assert not chat.allows(text.replace('"12"', "12"))
+    typed = text.replace("{", '{"type": "function", ', 1)
+    assert chat.allows(typed) and chat.read(typed) == Reply(calls=(CALL,))
+    for held in (text, typed):
+        assert not chat.allows(held.replace('"12"', "12"))
+    for other in ('{"parameters": {"to": 1}, "name": "go"}', "{'name': 'go'}", '{"number": 1}'):
+        assert chat.allows(other) and chat.read(other) == Reply(content=other)
+
+
+def test_a_tag_in_plain_text_cannot_slip_past_a_strict_tool():
+    chat = Chat(tokenizer_for(PLAIN), HI, [tool("go", strict=True, to=STRING)])
+    text = 'So. <tool_call>{"name": "go", "arguments": {"to": "12"}}</tool_call>'
+    assert chat.allows(text) and not chat.allows(text.replace('"12"', "12"))
 
 
 def test_a_model_s_own_id_is_kept_unless_it_is_taken():

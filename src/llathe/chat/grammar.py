@@ -1,7 +1,7 @@
 """The grammar of a whole reply: its reasoning, and then calls or an answer."""
 
 from llathe.chat.expectation import Expectation
-from llathe.chat.formats.arguments import SPACE, spelled
+from llathe.chat.formats.arguments import CALL_OPENINGS, SPACE, spelled
 from llathe.chat.formats.parameters import Tool
 from llathe.chat.formats.records import PLACEHOLDER, Calls
 from llathe.text import Tokenizer
@@ -29,7 +29,8 @@ def reply_grammar(
         replies.append(lark.sequence(opening, lark.json_value(schema)))
     elif not must_call:
         untagged = calls.leading and not format.answer
-        replies.append(_NOT_A_CALL if untagged else lark.sequence(opening, lark.TEXT))
+        text = lark.text_without(CALL_OPENINGS) if untagged else lark.TEXT
+        replies.append(lark.sequence(opening, text))
     # Some families close their turn with a tag before the end token.
     last = [] if format.answer else [spelled(tokenizer, f"{tag}\n") for tag in format.ignored]
     reply = lark.sequence(lark.choice(*replies), *map(lark.optional, last))
@@ -43,10 +44,6 @@ def reply_grammar(
         opening = lark.marker(tokenizer, tags.open.rstrip())
         thought = lark.optional(lark.sequence(SPACE, opening, thought))
     return lark.grammar(lark.sequence(thought, reply))
-
-
-_NOT_A_CALL = lark.optional(Piece(r'/(?s:\s*([^\s{]|\{\s*[^\s"]|\{\s*"[^n]).*)/'))
-"""An answer that cannot be taken for a bare `{"name": ...`."""
 
 
 def _after_trigger(tokenizer: Tokenizer, expected: Expectation) -> Piece:

@@ -23,6 +23,9 @@ Values = Mapping[str, Any]
 SPACE = lark.optional(Piece(r"/[ \n]{1,2}/"))
 """Where a format has white space, a model may write a little or none."""
 
+CALL_OPENINGS = ('{"name":', '{"type": "function", "name":')
+"""How a JsonCall starts under a grammar. Llama 3 often copies the type from the tools' list."""
+
 
 def spelled(tokenizer: Tokenizer, pattern: str) -> Piece:
     """The grammar of a format's `pattern`."""
@@ -64,6 +67,8 @@ class JsonCall:
     key: str = "arguments"
 
     def read(self, reader: Reader, call: Call) -> Reading[None]:
+        if call.constrained and not (yield from self._opens_as_held(reader)):
+            raise MismatchError
         yield from reader.expect("{")
         held: str | None = "{}"
         while True:
@@ -89,9 +94,21 @@ class JsonCall:
         return as_json({"name": name, self.key: values})
 
     def grammar(self, tokenizer: Tokenizer, tool: Tool) -> Piece:
-        words = ['{"name":', f"{as_json(tool.name)},", f'"{self.key}":']
+        words: list[Piece | str] = [
+            lark.choice(*CALL_OPENINGS),
+            f"{as_json(tool.name)},",
+            f'"{self.key}":',
+        ]
         head = (piece for word in words for piece in (word, SPACE))
         return lark.sequence(*head, lark.json_value(tool.schema), "}")
+
+    def _opens_as_held(self, reader: Reader) -> Reading[bool]:
+        """Any other object is an answer to the grammar, which has then checked nothing in it."""
+        yield from reader.spaces()
+        for opening in CALL_OPENINGS:
+            if (yield from reader.sees(opening)):
+                return True
+        return False
 
     def _read_key(self, reader: Reader) -> Reading[str]:
         key = yield from literals.read_key(reader)
@@ -210,6 +227,8 @@ class TaggedArguments:
     after_value: str
     close: str
     padding: str = ""
+    cdata: bool = False
+    """Whether text that has markup or lines may be wrapped as XML's CDATA."""
 
     def read(self, reader: Reader, call: Call) -> Reading[None]:
         opening = "{"
@@ -276,8 +295,8 @@ class TaggedArguments:
     ) -> Reading[None]:
         """The closing tag counts only before the next argument or the end of the call."""
         ends = [self.padding + self.after_value, self.after_value]
-        if not self.padding and (yield from reader.take("<![CDATA[")):
-            ends = [f"]]>{self.after_value}"]  # MiniCPM wraps text that has markup or lines.
+        if self.cdata and (yield from reader.take("<![CDATA[")):
+            ends = [f"]]>{self.after_value}"]
         while (yield from reader.until(ends, emit)):
             end = next(end for end in ends if reader.text.startswith(end, reader.position))
             reader.position += len(end)

@@ -97,7 +97,7 @@ FORMATS = (
         Calls(
             '<function name="',
             head='{name}">',
-            arguments=TaggedArguments('<param name="', '">', "</param>", "</function>"),
+            arguments=TaggedArguments('<param name="', '">', "</param>", "</function>", cdata=True),
             gap="\n",
         ),
     ),

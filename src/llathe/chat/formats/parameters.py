@@ -127,7 +127,7 @@ def _types(schema: Json) -> Iterator[str]:
     named = schema.get("type")
     for name in named if isinstance(named, list) else [named]:
         if isinstance(name, str):
-            yield "number" if name == "integer" else name
+            yield "number" if name.lower() == "integer" else name.lower()  # Gemini has capitals.
     if schema.get("nullable") is True:
         yield "null"
     if "properties" in schema or "items" in schema:

@@ -9,7 +9,7 @@ token or by the end: before text, use `until`.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
@@ -65,6 +65,13 @@ def regex(pattern: str) -> Piece:
     from llguidance import regex_to_lark
 
     return Piece(f"/{regex_to_lark(pattern, '')}/")
+
+
+def text_without(starts: Iterable[str]) -> Piece:
+    """Any text, or none, that does not begin with one of `starts`, even after white space."""
+    name, refused = f"WITHOUT{next(_numbers)}", " | ".join(literal(x).expression for x in starts)
+    rule = rf"{name}: /(?s:.+)/ & ~(/[\s\x1c-\x1f]*/ ({refused}) {TEXT.expression})"
+    return optional(Piece(name, {name: rule}))
 
 
 def token(index: int) -> Piece:
