@@ -108,9 +108,9 @@ class Model:
         backend: str,
         threads: int,
         notes: tuple[str, ...],
-        sampling: dict[str, Any],
+        sampling: dict[str, Any] | None = None,
     ) -> None:
-        self.sampling = sampling
+        self.sampling = sampling or {}
         self.backend, self.threads, self.notes = backend, threads, notes
         self.context, self.vocabulary = engine.context, engine.vocabulary
         self.engine, self._tokenizer = engine, engine.tokenizer

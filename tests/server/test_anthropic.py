@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support.library import ANSWER, CALLS, THOUGHT, Messages, ask, text, user
+from support.library import ANSWER, CALLS, SCRIPT, THOUGHT, Messages, ask, text, user
 from support.server import wait_for
 
 from llathe.server.dialects.anthropic.request import MessageRequest
@@ -84,6 +84,12 @@ def test_a_call_that_is_cut_off_is_not_one_to_run(librarian):
     assert (whole["content"], whole["stop_reason"]) == ([text("One moment.")], "max_tokens")
     streamed = assemble(ask(librarian, PATH, body("§2", max_tokens=2, stream=True)).events)
     assert streamed["stop_reason"] == "max_tokens"
+
+
+def test_a_call_that_cannot_be_read_comes_as_text(librarian):
+    whole = ask(librarian, PATH, body("§9")).json
+    assert whole["stop_reason"] == "end_turn"
+    assert whole["content"] == [text("".join(SCRIPT["9"]))]
 
 
 def test_what_a_coding_agent_adds_changes_nothing(librarian):

@@ -29,6 +29,7 @@ SCRIPT = {
     "6": call_pieces("desk__patch", input=PATCH),
     "7": call_pieces("find_book", day="sun"),
     "8": ["<think>", "Long", " and", " winding.</think>"],
+    "9": ['<tool_call>\n{"name": "find_book", "arguments": {"title": ', "Emma ]</tool_call>"],
 }
 CONTEXT = 1 << 18
 

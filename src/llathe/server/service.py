@@ -16,6 +16,8 @@ from llathe.server.billing_header import without_billing_header
 from llathe.server.bodies import Json, encode_prompt
 from llathe.server.errors import ContextExceededError, HttpError, blame, invalid
 from llathe.text import Tokenizer
+from llathe.text.grammars.lark import Lark
+from llathe.text.grammars.schema import Schema
 from llathe.text.infill import supports_infill
 
 VERSION = version("llathe")
@@ -85,10 +87,17 @@ class ServedModel:
                 raise invalid(source, "there are no tokens to continue")
             if count + (options.max_tokens != 0) > context:
                 raise ContextExceededError(source, count, context)
-            constraint = "json_schema" if options.grammar is None else "grammar"
-            with blame(constraint if options.constrained else source):
+            with blame(_constraint_field(options) if options.constrained else source):
                 jobs += self.model.engine.prepare(request, samples)
         return jobs
+
+
+def _constraint_field(options: Options) -> str:
+    """The request's field that a constraint came from. A chat's own grammar joins its schemas."""
+    if isinstance(options.grammar, Lark):
+        names = {schema.name for schema in options.grammar.schemas.values()}
+        return "json_schema" if names == {Schema.name} else "tools"
+    return "json_schema" if options.grammar is None else "grammar"
 
 
 @dataclass

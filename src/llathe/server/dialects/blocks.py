@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 from uuid import uuid4
 
-from llathe.chat import CallArguments, CallStart, Content, Part, PreparedChat, Reasoning, ToolCall
+from llathe.chat import (
+    BrokenCall,
+    CallArguments,
+    CallStart,
+    Content,
+    Part,
+    PreparedChat,
+    Reasoning,
+    ToolCall,
+)
 from llathe.engine.requests import Completion, Token
 from llathe.server.bodies import Json, Streaming
 from llathe.server.reply import StreamableReply, named_event
@@ -86,8 +95,10 @@ class BlockReply(StreamableReply):
         return list(self._take(self._parser.push(token.text)))
 
     def _flush(self, completion: Completion) -> list[Json]:
-        events = list(self._take(self._parser.flush()))
-        if self._open and completion.finish_reason == "length":
+        # A call that cannot be read is given as text, unless the limit explains why it is missing.
+        cut_off, parts = completion.finish_reason == "length", self._parser.flush()
+        events = list(self._take([x for x in parts if not (cut_off and isinstance(x, BrokenCall))]))
+        if self._open and cut_off:
             self._open.cut_off = True
         return [*events, *self._close()]
 
@@ -97,7 +108,7 @@ class BlockReply(StreamableReply):
                 case Reasoning(text):
                     self.reasoning_tokens = self._tokens
                     yield from self._write_text("reasoning", text)
-                case Content(text):
+                case Content(text) | BrokenCall(text):
                     yield from self._write_text("text", text)
                 case CallStart(_, id, name):
                     yield from self._start(Block(len(self.blocks), "call", id, name, cut_off=True))
