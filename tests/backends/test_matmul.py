@@ -136,9 +136,10 @@ def test_a_codebook_type_is_read_as_gguf_reads_it(type):
 @pytest.mark.parametrize(
     "type",
     [
-        pytest.param(type, marks=[pytest.mark.exhaustive] * (type in CPU_ONLY))
+        pytest.param(type, marks=[pytest.mark.exhaustive] * (type in CPU_ONLY or slow))
         for type in TYPES
         if type.quantized
+        for slow in [type.block_size > 32 and type not in (Q4_K, Q6_K)]
     ],
     ids=name,
 )

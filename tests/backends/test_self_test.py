@@ -33,6 +33,10 @@ from llathe.jit import compiler, find_tier
 claimed = compiler.host_features() | set(find_tier("{ABSENT}").features)
 compiler.host_features = lambda: claimed
 """
+ONE_TYPE = """
+from llathe.formats import tensor
+tensor.TYPES = (tensor.Q4_0,)  # The portable kernels of them all take a minute to compile.
+"""
 ONLY_AVX2 = """
 from llathe.jit import compiler
 claimed = {name for name in compiler.host_features() if not name.startswith(("avx512", "avxvnni"))}
@@ -86,7 +90,7 @@ def test_an_illegal_instruction_costs_a_tier_and_fails_the_check(info):
     run = info(FALSE_CLAIM)
     assert json.loads(run.stdout)["tier"] == best_tier().name
     assert f"{ABSENT} failed its self-test: it ended with SIGILL" in run.stderr
-    run = info(FALSE_CLAIM, "--check")
+    run = info(FALSE_CLAIM + ONE_TYPE, "--check")
     assert run.returncode == 1 and "SIGILL" in run.stderr and "Traceback" not in run.stderr
 
 
