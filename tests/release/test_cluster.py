@@ -34,7 +34,7 @@ FREE_CORES = f"import ray; ray.init({HEAD!r}); print(ray.available_resources().g
 LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0"
 SEEDED = {"seed": 7, "temperature": 1.2, "max_tokens": 24, "ignore_eos": True}
 ENDLESS = {"prompt": "a", "ignore_eos": True}
-VARYING = {"id", "created", "timings", "prompt_tokens_details"}
+VARYING = {"id", "created", "created_at", "timings", "prompt_tokens_details"}
 
 
 class Sealed:
