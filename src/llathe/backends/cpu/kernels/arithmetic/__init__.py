@@ -54,8 +54,9 @@ def choose_arithmetic(tier: jit.Tier, layout: type[Layout], compute: str) -> Ari
         return arithmetic
     if tier.has(jit.dot_byte_pairs):
         plain, wrapping = Vpmaddubsw(layout), WrappingVpmaddubsw(layout)
-        whole_parts = 4 * plain.longest_run * layout.parts >= layout.size
-        if layout.zero is not None and not whole_parts and wrapping.longest_run > 1:
+        # Wrapping pays where it saves cutting a part in two. Its runs have at most 32 codes.
+        cut = 4 * plain.longest_run < layout.size // layout.parts <= 32
+        if layout.zero is not None and cut and wrapping.longest_run > 1:
             return wrapping
         if plain.longest_run > 1:
             return plain
