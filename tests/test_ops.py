@@ -18,6 +18,7 @@ from llathe.ops import MatMulNBits
     [
         (4, 16, "packed", 4),
         (4, 32, None, 4),
+        (4, 64, None, 4),
         (4, 256, "float", 4),
         (8, 64, None, 4),
         (8, 16, None, 4),
