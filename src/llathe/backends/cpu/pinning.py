@@ -25,7 +25,7 @@ class Pinning:
 
     def __init__(self, workers: Sequence[int], cores: Sequence[Core]) -> None:
         self._homes, self._cores = dict(zip(workers, cores[1:], strict=True)), cores
-        self._mask = os.sched_getaffinity(os.getpid())
+        self._mask, self.pinned = os.sched_getaffinity(os.getpid()), False
         self._last = time.monotonic(), self._others_seconds()
         self._apply(pinned=False)
 
