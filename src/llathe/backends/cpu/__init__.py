@@ -13,7 +13,7 @@ from llathe.backends.cpu.tiers import Sample, trusted_tier
 from llathe.backends.program import Program, Settings
 from llathe.errors import RequestError
 from llathe.formats.tensor import Tensor
-from llathe.graph import Batch, Embed, Graph, Span
+from llathe.graph import Embed, Graph
 from llathe.jit import Tier, Variant, compile_all, select_tier
 
 MOST_THREADS = 4096
@@ -55,7 +55,7 @@ class CpuBackend:
 
     def _compile_ahead(self, graph: Graph, settings: Settings, tier: Tier) -> None:
         """Compile what any step needs, but for the matmuls: they are what is being tested."""
-        step = Step(Batch.of([Span([0], 0, [0], outputs=1)]), self.threads, partials=0)
+        step = Step.sample(1, self.threads)
         launchers = dict.fromkeys(call.launcher for call in Lowering(graph, settings, tier).calls)
         launches = [x.launch(step) for x in launchers if not isinstance(x, Matmul | GroupedMatmul)]
         needed = [launch.variant for launch in launches if launch.items]
@@ -68,7 +68,7 @@ def variants(graph: Graph, settings: Settings, tier: Tier) -> dict[str, Variant]
     calls = Lowering(graph, settings, tier).calls
     names = {serve.specialize(tier): "worker"}
     for purpose, rows in (("decode", 1), ("prompt", PAGE_SIZE)):
-        step = Step(Batch.of([Span([0] * rows, 0, [0], outputs=rows)]), threads=1, partials=0)
+        step = Step.sample(rows, threads=1)
         for call in calls:
             names.setdefault(call.launcher.launch(step).variant, f"{purpose}-{call.name}")
     return {f"{index:02}-{name}": variant for index, (variant, name) in enumerate(names.items())}

@@ -16,7 +16,6 @@ from llathe.backends.cpu.launchers import Matmul
 from llathe.backends.cpu.step import Step
 from llathe.backends.cpu.topology import usable_cores
 from llathe.formats.tensor import Bytes, Tensor
-from llathe.graph import Batch, Span
 from llathe.jit import address_of
 
 _MBIND = {"x86_64": 237, "aarch64": 235}
@@ -60,7 +59,7 @@ def reads(
     offsets: Mapping[Tensor, int], phases: Sequence[Sequence[Call]], threads: int
 ) -> Iterator[Range]:
     """What each thread reads of the dense matrices, which start at `offsets`, for one token."""
-    step = Step(Batch.of([Span([0], 0, [0], outputs=1)]), threads, partials=0)
+    step = Step.sample(1, threads)
     for phase in phases:
         launches = [call.launcher.launch(step) for call in phase]
         *firsts, items = 0, *accumulate(launch.items for launch in launches)

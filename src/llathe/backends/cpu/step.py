@@ -6,7 +6,7 @@ import numpy as np
 
 from llathe.backends.cpu.kernels.attention import Heads
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
-from llathe.graph import Batch, Rows, SpanRows
+from llathe.graph import Batch, Rows, Span, SpanRows
 from llathe.jit import address_of
 from llathe.plan import AttentionShape, query_tiles
 
@@ -30,6 +30,11 @@ class Step:
         self.batch, self.threads, self.partials = batch, threads, partials
         self._arrays: list[Any] = []
         self._tasks: dict[tuple[AttentionShape, Rows], Tasks] = {}
+
+    @classmethod
+    def sample(cls, rows: int, threads: int) -> "Step":
+        """A step of `rows` tokens, all with logits, to ask launchers about. It is never run."""
+        return cls(Batch.of([Span([0] * rows, 0, [0], outputs=rows)]), threads, partials=0)
 
     def address(self, values: Any) -> int:
         self._arrays.append(array := np.ascontiguousarray(values, np.int64))
