@@ -11,12 +11,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import reduce
 from itertools import pairwise
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from llathe.jit import Index, Pointer, Value, from_half, i32, look_up, tier, u8, u16, u32
 
 GROUPS = 2
 """Vectors across a panel. Two make a tile whose every activation load feeds two multiplies."""
+STRETCH = 32
+"""Weights. A long block's codes are packed in stretches of this many, so a loop can unpack them."""
 
 Words = Callable[[int], Value]
 """Reads the u32 at a byte offset of a block."""
@@ -38,8 +40,8 @@ def field(words: Words, offset: int, first: int, width: int, run: int, to: int =
     In GGUF's order, `run` bytes hold `run` numbers in their lowest bits, the next `run` numbers in
     the bits above, and so on until they are full.
     """
-    stretch, turn = divmod(first // run, 8 // width)
-    return bits(words(offset + stretch * run + first % run), turn * width, width, to)
+    filled, turn = divmod(first // run, 8 // width)
+    return bits(words(offset + filled * run + first % run), turn * width, width, to)
 
 
 class Layout:
@@ -54,7 +56,8 @@ class Layout:
     """Byte offsets of its 8-bit fields. The rest is moved in 32-bit words."""
 
     def __init__(self, panel_block: Pointer, group: Index) -> None:
-        self._block, self._first_row = panel_block.view(u8, panel_rows()), group * tier().lanes
+        self._block, self._group = panel_block.view(u8, panel_rows()), group
+        self._first_row = group * tier().lanes
 
     @classmethod
     def repack(cls, offset: int, stored: Words) -> Value:
@@ -99,9 +102,15 @@ class QuantizedLayout(Layout, ABC):
     largest: ClassVar[int] = 128
     """The greatest magnitude of a signed code."""
     parts: ClassVar[int] = 1
+    stretch_bytes: ClassVar[int] = 0
+    """Unless it is zero, each STRETCH of codes is laid out like the first, this much farther on."""
 
     @abstractmethod
     def codes(self, first: int) -> Value: ...
+
+    def stretch(self, index: Value) -> Self:
+        """A block whose first codes are those of this one's `index`th stretch."""
+        return type(self)(self._block[index * self.stretch_bytes], self._group)
 
     def codes_plus(self, offset: int, first: int) -> Value:
         """Each code plus `offset`, in a byte that wraps."""
@@ -139,17 +148,20 @@ class NonLinearLayout(QuantizedLayout):
 
 
 class RegroupedLayout(QuantizedLayout):
-    """A type with codes of 3, 5 or 6 bits, which GGUF splits between two arrays.
+    """A type whose codes GGUF splits between two arrays, or interleaves with those of other parts.
 
-    At load, 32 codes are regrouped into `width` words so that most lie whole in a byte, and only
-    the rest are pieced together from the bits left over. That halves the work of reading them.
-    They go after the block's scales, so that a block is read in the order of its addresses.
+    At load, a stretch of codes is regrouped into `width` words so that most lie whole in a byte,
+    and only the rest are pieced together from the bits left over. That halves the work of reading
+    them. They go after the block's scales, so that a block is read in the order of its addresses.
     """
 
     start: ClassVar[int]
     """Where the regrouped codes begin."""
     scales: ClassVar[int] = 0
     """Where the file has the words that go before them."""
+
+    def __init_subclass__(cls) -> None:
+        cls.stretch_bytes = STRETCH * cls.width // 8
 
     @staticmethod
     @abstractmethod
@@ -160,21 +172,22 @@ class RegroupedLayout(QuantizedLayout):
         if offset < cls.start:
             return stored(cls.scales + offset)
         stretch, own = divmod((offset - cls.start) // 4, cls.width)
+        first = STRETCH * stretch
         return _merged(
             *(
-                bits(cls.stored_codes(stored, 32 * stretch + 4 * quad), in_code, count, in_byte)
+                bits(cls.stored_codes(stored, first + 4 * quad), in_code, count, in_byte)
                 for quad, word, in_byte, count, in_code in cls._pieces()
                 if word == own
             )
         )
 
     def codes(self, first: int) -> Value:
-        offset = self.start + first // 32 * 4 * self.width
+        offset = self.start + first // STRETCH * self.stretch_bytes
         return _merged(
             *(
                 bits(self.word(offset + 4 * word), in_byte, count, in_code)
                 for quad, word, in_byte, count, in_code in self._pieces()
-                if quad == first % 32 // 4
+                if quad == first % STRETCH // 4
             )
         )
 
@@ -189,7 +202,7 @@ class RegroupedLayout(QuantizedLayout):
         ]
         # The spare bits of all the words, laid end to end, are cut into the remaining codes.
         total = spare * cls.width
-        cuts = sorted({*range(0, total, spare), *range(0, total + 1, cls.width)})
+        cuts = sorted({*range(0, total, spare or 1), *range(0, total + 1, cls.width)})
         for start, stop in pairwise(cuts):
             (quad, in_code), (word, bit) = divmod(start, cls.width), divmod(start, spare)
             pieces.append((whole * cls.width + quad, word, 8 - spare + bit, stop - start, in_code))

@@ -7,29 +7,38 @@ a burst they fill the queue of cache misses, and are slower than none.
 import math
 from collections.abc import Callable
 from itertools import count
+from typing import Any
 
-from llathe.backends.cpu.kernels.arithmetic.base import Unpacked, Vectors
+from llathe.backends.cpu.kernels.arithmetic.base import Stretched, Unpacked, Vectors
 from llathe.jit import CACHE_LINE, Index, Pointer, Value, Variable, loop
 
 
-def _before_each_step(groups: list[Unpacked], action: Callable[[int], None]) -> list[Unpacked]:
-    """Wrap `groups` so that `action(steps traced so far)` runs before each load of weights."""
-    (first, *others), traced = groups, count()
+def _before_each_step(groups: list[Unpacked], action: Callable[[Any], None]) -> list[Unpacked]:
+    """Wrap `groups` so that `action(step)` runs before each load of weights."""
+    first, *others = groups
 
-    def weights(step: Index) -> Value:
-        action(next(traced))
+    def weights(step: Index | Stretched) -> Value:
+        action(step)
         return first.weights.at(step)
 
     return [first._replace(weights=Vectors(first.weights.length, weights)), *others]
 
 
 def prefetching(groups: list[Unpacked], upcoming: Pointer, size: int) -> list[Unpacked]:
-    """Wrap an unrolled block so that it prefetches `size` bytes at `upcoming` over its steps."""
-    steps, lines = groups[0].weights.length, math.ceil(size / CACHE_LINE)
+    """Wrap a block so that it prefetches `size` bytes at `upcoming` over its steps."""
+    total = groups[0].weights.length
 
-    def fetch(step: int) -> None:
-        for line in range(step * lines // steps, (step + 1) * lines // steps):
-            upcoming[line * CACHE_LINE].prefetch(once=True)
+    def fetch(step: int | Stretched) -> None:
+        if isinstance(step, Stretched):
+            spread(step.stretch, step.length, step.place)
+        else:
+            spread(0, total, step)
+
+    def spread(stretch: Index, steps: int, place: int) -> None:
+        share = size * steps // total
+        lines = math.ceil(share / CACHE_LINE)
+        for line in range(place * lines // steps, (place + 1) * lines // steps):
+            upcoming[stretch * share + line * CACHE_LINE].prefetch(once=True)
 
     return _before_each_step(groups, fetch)
 
@@ -53,8 +62,10 @@ class PacedPrefetch:
         fetches = self._tiles * (steps // period)
         pace = (self._block_bytes + fetches - 1) // fetches
 
-        def fetch(step: int) -> None:
-            if step % period == 0:
+        traced = count()
+
+        def fetch(_: object) -> None:
+            if next(traced) % period == 0:
                 Pointer.at(self._address.value).prefetch()
                 self._address.value += pace
 

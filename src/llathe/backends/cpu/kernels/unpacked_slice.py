@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from llathe.backends.cpu.kernels.arithmetic.base import Unpacked, Vectors
+from llathe.backends.cpu.kernels.arithmetic.base import Stretched, Unpacked, Vectors
 from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.backends.cpu.kernels.operands import Operands
 from llathe.jit import Index, Pointer, Type, Value, Work, pin_address, tier, u8
@@ -26,12 +26,13 @@ class UnpackedSlice:
     def record(self, block: Value, groups: list[Unpacked]) -> list[Unpacked]:
         """Wrap `groups` so that each vector is also stored here when a tile reads it."""
 
-        def read(group: int, field: int, index: int) -> Value:
+        def read(group: int, field: int, index: int | Stretched) -> Value:
             vectors = groups[group][field]
             assert vectors
             vector = vectors.at(index)
             self._types[field] = vector.type
-            self._place(self._memory[block], group, field, index).store(vector)
+            place = index.index if isinstance(index, Stretched) else index
+            self._place(self._memory[block], group, field, place).store(vector)
             return vector
 
         return self._groups(cache(read))

@@ -85,11 +85,12 @@ class Q80(QuantizedLayout):
         return self.word(2 + first).view(i32)
 
 
-class Q2K(QuantizedLayout):
-    size, parts, bytes, halves, width = 256, 16, 84, (80, 82), 2
+class Q2K(RegroupedLayout):
+    size, parts, bytes, halves, width, start = 256, 16, 84, (80, 82), 2, 16
 
-    def codes(self, first: int) -> Value:
-        return field(self.word, 16, first, width=2, run=32)
+    @staticmethod
+    def stored_codes(stored: Words, first: int) -> Value:
+        return field(stored, 16, first, width=2, run=32)
 
     def scale(self) -> Value:
         return self.half(80)
@@ -124,11 +125,12 @@ class Q3K(RegroupedLayout):
         return _less_32(low | field(self.word, 8, first, width=2, run=4, to=4))
 
 
-class Q4K(QuantizedLayout):
-    size, parts, bytes, halves, width = 256, 8, 144, (0, 2), 4
+class Q4K(RegroupedLayout):
+    size, parts, bytes, halves, width, start = 256, 8, 144, (0, 2), 4, 16
 
-    def codes(self, first: int) -> Value:
-        return field(self.word, 16, first, width=4, run=32)
+    @staticmethod
+    def stored_codes(stored: Words, first: int) -> Value:
+        return field(stored, 16, first, width=4, run=32)
 
     def minimum(self) -> Value:
         return self.half(2)
@@ -146,8 +148,8 @@ class Q4K(QuantizedLayout):
         return bits(self.word(offset), 0, 6)
 
 
-class Q5K(RegroupedLayout, Q4K):
-    bytes, width, start = 176, 5, 16
+class Q5K(Q4K):
+    bytes, width = 176, 5
 
     @staticmethod
     def stored_codes(stored: Words, first: int) -> Value:
@@ -179,6 +181,7 @@ class IQ4NL(NonLinearLayout):
 
 class IQ4XS(NonLinearLayout):
     size, parts, bytes, halves, levels = 256, 8, 136, (0, 2), IQ4NL.levels
+    stretch_bytes = 16
 
     def nibbles(self, first: int) -> Value:
         return field(self.word, 8, first, width=4, run=16)

@@ -24,6 +24,22 @@ class TileShape(NamedTuple):
     tokens: int
 
 
+@dataclass(frozen=True, eq=False)
+class Stretched:
+    """Step `place` of a block's `stretch`th stretch, where each has `length` steps.
+
+    Unpacking differs from place to place, so only the stretch can be left to run time.
+    """
+
+    stretch: Value
+    length: int
+    place: int
+
+    @property
+    def index(self) -> Value:
+        return self.stretch * self.length + self.place
+
+
 class Vectors(NamedTuple):
     """A sequence of vectors that are loaded or computed only where they are used."""
 

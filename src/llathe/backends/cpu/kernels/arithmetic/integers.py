@@ -1,17 +1,19 @@
 """The base of the integer microkernels: exact integer dot products, scaled once a block."""
 
 import math
+import operator
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from llathe.backends.cpu.kernels.activations import Activations
 from llathe.backends.cpu.kernels.arithmetic.base import (
     Arithmetic,
     Block,
+    Stretched,
     Totals,
     Unpacked,
     Vectors,
@@ -20,7 +22,7 @@ from llathe.backends.cpu.kernels.arithmetic.base import (
     in_registers,
     steps_of,
 )
-from llathe.backends.cpu.kernels.layouts import QuantizedLayout
+from llathe.backends.cpu.kernels.layouts import STRETCH, QuantizedLayout
 from llathe.backends.cpu.kernels.weight_types import MXFP4
 from llathe.jit import (
     Index,
@@ -38,6 +40,7 @@ from llathe.jit import (
     loop,
     multiply_add,
     pin,
+    stack_array,
     tier,
     times_power_of_two,
     u32,
@@ -61,6 +64,26 @@ class Trailer(NamedTuple):
         return cls(activations.scale(block), cache(lambda index: words(index).view(sums.type)))
 
 
+class _Part(NamedTuple):
+    """A sub-block as a tile reads it."""
+
+    number: Index
+    step: Callable[[Any], Index | Stretched]
+    """The index among the block's weights of each of its steps."""
+    scales: Sequence[Vectors | None]
+    """For each group, those of all parts."""
+
+
+def _on_stack(vectors: Vectors | None) -> Vectors | None:
+    """A copy that takes run-time indices."""
+    assert vectors
+    first = vectors.at(0)
+    memory = stack_array(first.type, vectors.length)
+    for index in range(vectors.length):
+        memory[index].store(vectors.at(index) if index else first)
+    return Vectors(vectors.length, lambda index: memory[index].load())
+
+
 @dataclass(frozen=True)
 class Integers(Arithmetic):
     """Quantized weights times quantized activations. A subclass supplies the instruction.
@@ -74,6 +97,8 @@ class Integers(Arithmetic):
     """`widen` takes a part's scale as one i32 a lane, or as two i16."""
     part_sum_type: ClassVar[Type] = i16
     """Minima meet the activations' sums as pairs of i16, or as f32. Either way is exact."""
+    loops_over_stretches: ClassVar[bool] = False
+    """Whether a tile that unpacks a long block does so in a loop, as MOST_UNROLLED asks."""
 
     @property
     def offset(self) -> int:
@@ -133,7 +158,12 @@ class Integers(Arithmetic):
     def unpack(self, block: QuantizedLayout) -> Unpacked:
         steps = block.size * self.activation_type.bytes // 4
         codes = cache(partial(block.codes_plus, self.offset))
-        weights = Vectors(steps, partial(self.operand, codes))
+
+        def operand(step: int | Stretched) -> Value:
+            if isinstance(step, Stretched):
+                own = block.stretch(step.stretch)
+                return self.operand(partial(own.codes_plus, self.offset), step.place)
+            return self.operand(codes, step)
 
         def scale(index: int) -> Value:
             if isinstance(block, MXFP4) and self.keeps_exponents(tier()):
@@ -142,6 +172,7 @@ class Integers(Arithmetic):
                 return multiply_add(block.scale(), -self.offset, -block.minimum())
             return -block.minimum() if index else block.scale()
 
+        weights = Vectors(steps, operand)
         scales = Vectors(2 if self.zero is None else 1, scale)
         if block.parts == 1:
             return Unpacked(weights, scales)
@@ -180,10 +211,10 @@ class Integers(Arithmetic):
         run = min(steps, self.longest_run)
         dots, sums = Registers(), Registers()
 
-        def multiply(first: Index, count: int) -> None:
-            inputs = [self.inputs(token, first, count) for token in tokens]
+        def multiply(part: _Part, first: Index, count: int) -> None:
+            inputs = [self.inputs(token, part.number * steps + first, count) for token in tokens]
             for step in range(count):
-                weights = [group.weights.at(first + step) for group in groups]
+                weights = [group.weights.at(part.step(first + step)) for group in groups]
                 for t, words in enumerate(inputs):
                     activations = words(step).view(self.activation_type)
                     for g, weight in enumerate(weights):
@@ -191,25 +222,42 @@ class Integers(Arithmetic):
 
         for cell in cells:
             dots[cell] = constant(i32[tier().lanes], 0)
-        for part in steps_of(self.layout.parts, 1, rolled):
+        for part in self._parts(groups, len(tokens), rolled):
             for first in range(0, steps, run):
+                index = part.number * math.ceil(steps / run) + first // run
                 for g, t in cells:
-                    sums[g, t] = self.begin(tokens[t], part * math.ceil(steps / run) + first // run)
-                start, count = part * steps + first, min(run, steps - first)
+                    sums[g, t] = self.begin(tokens[t], index)
+                count = min(run, steps - first)
                 if rolled and count * len(cells) > MOST_UNROLLED and count % ROLLED_STEPS == 0:
                     # The first steps stay outside the loop, as a sum of zero needs no addition.
-                    multiply(start, ROLLED_STEPS)
+                    multiply(part, first, ROLLED_STEPS)
                     for step in loop(ROLLED_STEPS, count, ROLLED_STEPS):
-                        multiply(start + step, ROLLED_STEPS)
+                        multiply(part, first + step, ROLLED_STEPS)
                 else:
-                    multiply(start, count)
-                for g, group in enumerate(groups):
-                    factor = group.part_scales.at(part) if group.part_scales else None
+                    multiply(part, first, count)
+                for g, scales in enumerate(part.scales):
+                    factor = scales.at(part.number) if scales else None
                     for t in range(len(tokens)):
                         dots[g, t] += self.widen(sums[g, t], factor)
                         if factor is not None:
                             dots[g, t] = pin(dots[g, t])
         return dots
+
+    def _parts(self, groups: Sequence[Unpacked], tokens: int, rolled: bool) -> Iterator[_Part]:
+        """Unrolled, or in a run-time loop over the parts or over their stretches."""
+        layout, scales = self.layout, [group.part_scales for group in groups]
+        steps = groups[0].weights.length // layout.parts
+        can_loop = self.loops_over_stretches and layout.parts > 1 and layout.stretch_bytes
+        # One token waits for memory, and a loop's preparations would interrupt its prefetches.
+        if rolled or not can_loop or tokens == 1:
+            for part in steps_of(layout.parts, 1, rolled):
+                yield _Part(part, partial(operator.add, part * steps), scales)
+            return
+        scales, count = list(map(_on_stack, scales)), layout.parts * STRETCH // layout.size
+        for stretch in loop(layout.size // STRETCH):
+            places = [Stretched(stretch, count * steps, place) for place in range(count * steps)]
+            for part in range(count):
+                yield _Part(stretch * count + part, places[part * steps :].__getitem__, scales)
 
     def block_adder(self, group: Unpacked) -> Callable[[Value, Value, Trailer], Value]:
         """A function of (total, dot, trailer) that gives a token's total plus the block's value."""

@@ -34,7 +34,7 @@ _WITH_PRODUCTS = 1 + GROUPS
 class _Unfused(Integers):
     """A multiply whose products need a register, and an addition of their own."""
 
-    spare_registers = _WITH_PRODUCTS
+    spare_registers, loops_over_stretches = _WITH_PRODUCTS, True
 
     def long_tile(self, tier: Tier) -> TileShape | None:
         if not tier.has(dot_byte_pairs):
