@@ -85,6 +85,7 @@ class Subject:
         memory, runs, hosts = self.program._memory, [], []
         logits = memory.results.take(1, memory.logits_stride)
         memory.table._launches.clear()  # They are remembered whatever the number of threads.
+        memory.replay = None
         self.program.run(self.batches[0])
         alone = min(seconds(self.program.run, batch) for _ in range(2))
         memory.table._launches.clear()

@@ -19,11 +19,12 @@ def test_a_dropped_result_is_used_again_unless_most_of_it_would_be_idle():
     recycler = Recycler()
     recycler.take(8, 64)[:] = 7
     assert (recycler.take(5, 64) == 7).all()
-    assert recycler.take(1, 64).base.base.nbytes < 2 * 4 * 64
+    assert recycler.take(1, 64).base.base.obj.nbytes < 2 * 4 * 64
 
 
 @pytest.mark.parametrize("rows", [0, 1, 3])
 def test_a_result_is_writable_and_starts_a_cache_line(rows):
-    result = Recycler().take(rows, 64)
+    result = (recycler := Recycler()).take(rows, 64)
     assert result.shape == (rows, 64) and result.flags.writeable
-    assert not rows or address_of(result) % CACHE_LINE == 0
+    assert not rows or address_of(result) == recycler.address
+    assert recycler.address % CACHE_LINE == 0

@@ -97,3 +97,34 @@ def test_any_chunks_among_any_neighbours_on_any_pages(case, threads):
             np.testing.assert_array_equal(
                 logits, prompted(case)[position - span.outputs : position]
             )
+
+
+@pytest.mark.parametrize(
+    "case", ["window, q8_0 cache", "experts, sinks", "recurrent, shared cache"]
+)
+def test_sequences_that_decode_side_by_side_in_a_changing_order(case):
+    """Most of these steps run the table of the step before, whose results are still held."""
+    rng, starts, results = np.random.default_rng(0), [100, 290, 310], []
+    tables = rng.permutation(36).reshape(3, 12).tolist()
+
+    def span(own, start, stop):
+        return Span(TOKENS[start:stop], start, tables[own], slots=Slots(own))
+
+    with program_for(case, 2) as program:
+        for own, start in enumerate(starts):
+            program.run(Batch.of([span(own, 0, start)]))
+        for step in range(100):
+            order = np.roll(range(3), step // 7).tolist()
+            spans = [span(own, starts[own] + step, starts[own] + step + 1) for own in order]
+            results.append((program.run(Batch.of(spans)), [x.position for x in spans]))
+    for logits, positions in results:
+        np.testing.assert_array_equal(logits, prompted(case)[positions])
+
+
+def test_going_back_within_a_page_brings_an_older_page_into_the_window_again():
+    case = "window, q8_0 cache"
+    with program_for(case, 3) as program:
+        run_in_chunks(program, TOKENS[:340])
+        for position in (330, 320):
+            (logits,) = program.run(Batch.of([Span([TOKENS[position]], position, range(9))]))
+            np.testing.assert_array_equal(logits, prompted(case)[position])

@@ -313,7 +313,7 @@ class Engine:
                 if self._program.shortlists:
                     shortlist, lookahead = self._shortlist(schedule), self._lookahead(schedule)
                     batch = replace(batch, shortlist=shortlist, lookahead=lookahead)
-                if self._program.epilogue_threads:
+                if self._program.epilogue_threads and len(schedule) >= in_step.FEWEST_ROWS:
                     batch = replace(batch, epilogue=self._step_sampler.epilogue(_draws(schedule)))
                 for job in schedule:
                     if job.masks:

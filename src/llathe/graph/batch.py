@@ -18,6 +18,7 @@ Integers = NDArray[np.int64]
 Rows = Literal["tokens", "outputs"]
 """Whether something has a row for each of the batch's tokens, or only for its outputs."""
 Copies = Sequence[tuple[int, int]]
+_NO_PAIRS: Integers = np.empty((0, 2), np.int64)
 
 
 class Slots(NamedTuple):
@@ -147,7 +148,7 @@ class Batch:
         positions: list[int] = []
         pages: list[int] = []
         outputs: list[int] = []
-        starts, page_starts, windowed = [0], [0], False
+        starts, page_starts, windowed, adapted = [0], [0], False, False
         for span in spans:
             tokens.extend(span.tokens)
             end = len(tokens)
@@ -157,6 +158,7 @@ class Batch:
             starts.append(end)
             page_starts.append(len(pages))
             windowed = windowed or bool(span.window_pages)
+            adapted = adapted or bool(span.adapters)
         window_pages = window_pairs = None
         if windowed:
             tables = (span.window_pages or span.pages for span in spans)
@@ -173,7 +175,7 @@ class Batch:
             window_pages=window_pages,
             window_copies=window_pairs,
             slots=[span.slots for span in spans],
-            adapters=_scales_by_row(spans),
+            adapters=_scales_by_row(spans) if adapted else None,
             second_segments=[span.second_segment for span in spans],
         )
 
@@ -201,6 +203,10 @@ class Batch:
         """For each output, the first row of its span and the row after the last: [outputs, 2]."""
         after = self.starts.searchsorted(self.outputs, "right")
         return np.stack([self.starts[after - 1], self.starts[after]], 1)
+
+    @property
+    def output_positions(self) -> Integers:
+        return self.positions.take(self.outputs)
 
     @property
     def first_rows(self) -> Integers:
@@ -316,15 +322,14 @@ class Batch:
             raise RequestError("a slot that is written must not be used again in the same batch")
 
 
-def _scales_by_row(spans: Sequence[Span]) -> Floats | None:
-    if not (count := max((len(span.adapters) for span in spans), default=0)):
-        return None
+def _scales_by_row(spans: Sequence[Span]) -> Floats:
+    count = max(len(span.adapters) for span in spans)
     scales = np.array([span.adapters or [0] * count for span in spans], np.float32)
     return scales.repeat([len(span.tokens) for span in spans], 0)
 
 
 def _pairs(copies: Copies) -> Integers:
-    return np.array(copies, np.int64).reshape(-1, 2)
+    return np.array(copies, np.int64).reshape(-1, 2) if copies else _NO_PAIRS
 
 
 def _partitions(starts: list[int], total: int) -> bool:

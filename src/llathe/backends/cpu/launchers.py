@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
-from typing import Literal
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from llathe.backends.cpu.kernels.gemm import LONG_TOKENS
 from llathe.backends.cpu.kernels.grouped_matmul import grouped_matmul
 from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.backends.cpu.kernels.rows import Normalization, prepare
-from llathe.backends.cpu.step import Step
+from llathe.backends.cpu.step import BatchArray, Step
 from llathe.backends.cpu.weights import Packing
 from llathe.graph import Cache, Gate, Rows
 from llathe.graph.batch import Integers
@@ -31,8 +30,6 @@ ITEMS_PER_THREAD = 8
 CLAIMS_PER_THREAD, GROUPED_CLAIMS_PER_THREAD = 4, 16
 """Items differ in cost, by their matrix's type or their expert's tokens, and what a thread has
 claimed cannot be stolen. So it takes its share in at least so many runs."""
-
-BatchArray = Literal["tokens", "positions", "token_types", "outputs", "first_rows", "pooled"]
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ class ByRow(Launcher):
 
     def launch(self, step: Step) -> Launch:
         rows = step.batch.rows[self.rows] * self.per_row
-        indices = step.address(getattr(step.batch, self.indices)) if self.indices else 0
+        indices = step.follow(self.indices) if self.indices else 0
         parts = max(1, min(self.divisible // PART_FLOATS, step.threads // max(rows, 1)))
         arguments = {"rows": rows, "parts": parts, "indices": indices}
         return Launch(self.variant, rows * parts, arguments)
@@ -253,9 +250,8 @@ class RotateAndCache(Launcher):
 
     def launch(self, step: Step) -> Launch:
         batch, rows = step.batch, step.batch.rows[self.rows]
-        own = batch.positions if self.rows == "tokens" else batch.positions[batch.outputs]
-        positions, pages = map(step.address, (own, batch.written_pages(self.cache, PAGE_SIZE)))
-        arguments = {"rows": rows, "positions": positions, "page_numbers": pages}
+        pages = step.address(batch.written_pages(self.cache, PAGE_SIZE))
+        arguments = {"rows": rows, "positions": step.positions(self.rows), "page_numbers": pages}
         return Launch(self.variant, rows * self.kv_heads, arguments)
 
 
@@ -279,6 +275,7 @@ class Attend(Launcher):
             "rows": step.batch.rows[self.rows],
             "tasks": tasks.address,
             "task_count": tasks.number,
+            "positions": step.positions(self.rows),
             "page_tables": step.address(step.batch.pages_in(self.shape.cache)),
             "split_pages": tasks.split_pages,
             "split_rows": tasks.split_rows,

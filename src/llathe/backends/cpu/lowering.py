@@ -23,7 +23,6 @@ from llathe.backends.cpu.kernels.cache import HeadPage
 from llathe.backends.cpu.launchers import (
     Attend,
     AttendBothWays,
-    BatchArray,
     ByRow,
     Matmul,
     MatmulBlocking,
@@ -40,6 +39,7 @@ from llathe.backends.cpu.stacks import (
     lower_router,
     router_parts,
 )
+from llathe.backends.cpu.step import BatchArray
 from llathe.backends.cpu.weights import Packing
 from llathe.backends.program import Settings
 from llathe.formats.tensor import Floats, Tensor

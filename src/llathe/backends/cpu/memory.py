@@ -96,16 +96,24 @@ class Recycler:
     """
 
     def __init__(self) -> None:
-        self._memory = np.empty(0, np.uint8)
+        self._allocate(0)
         self._lent: Callable[[], object] = lambda: None
 
+    def _allocate(self, size: int) -> None:
+        memory = np.empty(size + CACHE_LINE, np.uint8)
+        offset = -address_of(memory) % CACHE_LINE
+        self._memory, self.address = (
+            memory.data[offset : offset + size],
+            address_of(memory) + offset,
+        )
+
     def take(self, rows: int, columns: int) -> Floats:
-        size = 4 * rows * columns + CACHE_LINE
+        """The array is at `address`."""
+        size = 4 * rows * columns
         if self._lent() is not None or not size <= len(self._memory) <= 2 * size:
-            self._memory = np.empty(size, np.uint8)
+            self._allocate(size)
         # The base of this array is no array, so NumPy makes it the base of all its views.
-        offset = -address_of(self._memory) % CACHE_LINE
-        array = np.frombuffer(self._memory.data, np.float32, rows * columns, offset)
+        array = np.frombuffer(self._memory, np.float32, rows * columns)
         self._lent = weakref.ref(array)
         return array.reshape(rows, columns)
 

@@ -1,8 +1,8 @@
 """A compiled model on the CPU: its packed weights, KV cache, launch table and thread pool."""
 
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,10 +13,12 @@ from llathe.backends.capacity import economize_threads, require_memory
 from llathe.backends.cpu.calls import Argument, CacheLayer, StateLayer, Weights, row_bytes
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
 from llathe.backends.cpu.kernels.worker import Column
+from llathe.backends.cpu.launchers import Attend
 from llathe.backends.cpu.lowering import Lowering
 from llathe.backends.cpu.memory import HUGE_PAGE, Recycler, reserve, round_up
 from llathe.backends.cpu.numa import place_weights
 from llathe.backends.cpu.pool import ThreadPool
+from llathe.backends.cpu.replay import Replay, outline_of
 from llathe.backends.cpu.shares import first_reads, reads
 from llathe.backends.cpu.state import StateMemory
 from llathe.backends.cpu.step import PARTIAL_BYTES, Step
@@ -64,11 +66,11 @@ class CpuProgram(Program):
         self._hidden: Floats = np.empty((0, 0), np.float32)
 
     def _run(self, batch: Batch) -> Floats:
-        with self._stepping(batch) as (memory, step):
-            logits = memory.results.take(len(batch.outputs), memory.logits_stride)
-            table = memory.table.for_step(step, address := address_of(logits))
+        with self._workers.for_step():
+            memory, logits, table = self._prepare(batch)
             if batch.epilogue:
-                table = with_epilogue(table, batch.epilogue, address, memory.logits_stride)
+                address, stride = memory.results.address, memory.logits_stride
+                table = with_epilogue(table, batch.epilogue, address, stride)
             self._workers.pool.run(table)
             if memory.hidden:
                 self._hidden = memory.table.view(memory.hidden, batch.rows[memory.hidden.rows])
@@ -83,10 +85,9 @@ class CpuProgram(Program):
 
     def profile(self, batch: Batch) -> list[Timing]:
         self._check(batch)
-        with self._stepping(batch) as (memory, step):
-            logits = memory.results.take(len(batch.outputs), memory.logits_stride)
-            table = memory.table.for_step(step, address_of(logits))
-            starts, ends = self._workers.pool.time(table)
+        with self._workers.for_step():
+            memory, _, table = self._prepare(batch)
+            starts, ends = self._workers.pool.time(table := table.copy())
             timings, value_bytes = [], KV_BYTES_PER_VALUE[self.settings.kv]
             for (name, rows, cost, operands), row, start, end in zip(
                 memory.calls, table, starts, ends, strict=True
@@ -99,23 +100,26 @@ class CpuProgram(Program):
                     timings.append(Timing(name, start, end - start, size, products, operands))
             return timings
 
-    @contextmanager
-    def _stepping(self, batch: Batch) -> Iterator[tuple["_Memory", Step]]:
-        workers = self._workers
-        if workers.pool.inherited:
-            workers.start()
-        with workers.running:
-            workers.pool.clear_abort()
-            if (memory := self._memory) is None:
-                raise RequestError("the model is closed")
-            batch = memory.state.prepare(batch)
-            if memory.input:
-                memory.table.view(memory.input, len(batch.tokens))[:] = batch.inputs
-            step = Step(batch, self._threads, memory.partials_address)
-            positions = max(span.position + span.length for span in batch.spans)
-            for angles in memory.angles.values():
-                angles.extend(positions, memory.table)
-            yield memory, step
+    def _prepare(self, batch: Batch) -> tuple["_Memory", Floats, Integers]:
+        """The memory, the array for a checked batch's logits, and the table that computes them."""
+        self._workers.pool.clear_abort()
+        if (memory := self._memory) is None:
+            raise RequestError("the model is closed")
+        if memory.input:
+            memory.table.view(memory.input, len(batch.tokens))[:] = batch.inputs
+        logits = memory.results.take(len(batch.outputs), memory.logits_stride)
+        outline = outline_of(batch, memory.windows, recurrent=self._recurrent)
+        if (replay := memory.replay) and outline and outline == replay.outline:
+            replay.step.refresh(batch)
+            memory.table.place_result(replay.table, memory.results.address)
+            return memory, logits, replay.table
+        memory.replay = None  # It may point to angles that are about to move.
+        step = Step(memory.state.prepare(batch), self._threads, memory.partials_address)
+        positions = max(span.position + span.length for span in batch.spans)
+        for angles in memory.angles.values():
+            angles.extend(positions, memory.table)
+        memory.replay = Replay(outline, step, memory.table.for_step(step, memory.results.address))
+        return memory, logits, memory.replay.table
 
     def interrupt(self) -> None:
         self._workers.pool.abort()
@@ -139,6 +143,11 @@ class _Workers:
         """Also after a fork, which leaves the threads behind, perhaps with the lock held."""
         self.pool = ThreadPool(self._tier, self._threads, self.first_reads)
         self.running = threading.Lock()
+
+    def for_step(self) -> AbstractContextManager[object]:
+        if self.pool.inherited:
+            self.start()
+        return self.running
 
 
 class _Angles:
@@ -193,6 +202,9 @@ class _Memory:
             for call in lowering.calls
         ]
         self.logits_stride, self.results = row_bytes(lowering.logits) // 4, Recycler()
+        launchers = (call.launcher for call in lowering.calls)
+        self.windows = {each.shape.window for each in launchers if isinstance(each, Attend)}
+        self.replay: Replay | None = None
         self._arrays: list[Any] = [partials]
         copies = _side_by_side([value for value in arguments if isinstance(value, np.ndarray)])
 

@@ -107,9 +107,12 @@ class LaunchTable:
             compile_all((each.variant for each in launches if each.items), step.threads)
             self._launches[size] = np.array([row_of(each, self._width) for each in launches])
         table: Integers = self._launches[size][self._launcher_of_call] + self._fixed
-        for cell in self._result_cells:
-            table[cell] = result
+        self.place_result(table, result)
         return table
+
+    def place_result(self, table: Integers, address: int) -> None:
+        for cell in self._result_cells:
+            table.data[cell] = address
 
 
 def with_epilogue(table: Integers, epilogue: Epilogue, logits: int, stride: int) -> Integers:
@@ -138,6 +141,7 @@ def row_of(launch: Launch, width: int) -> list[int]:
     row = [0] * width
     if launch.items:
         row[: Column.ENDS_PHASE] = launch.variant.address, launch.items, launch.largest_claim
+        row[Column.MOST_ITEMS] = launch.items
         columns = columns_of(launch.variant.kernel)
         for name in launch.arguments.keys() & columns.keys():
             row[columns[name]] = launch.arguments[name]

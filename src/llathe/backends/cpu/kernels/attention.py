@@ -198,7 +198,6 @@ class Task(NamedTuple):
 
     first_token: Value
     tokens: Value
-    position: Value
     page_table: Value
     """Where the sequence's pages start in the batch's list."""
 
@@ -207,10 +206,10 @@ class Task(NamedTuple):
         count = len(cls._fields)
         return cls(*(tasks.view(i64, count)[index, field].load() for field in range(count)))
 
-    def pages(self, window: Value) -> tuple[Value, Value]:
-        """The range of pages that any of the tokens can see."""
-        oldest = maximum(0, self.position + 1 - window)
-        return oldest // PAGE_SIZE, (self.position + self.tokens - 1) // PAGE_SIZE + 1
+    def pages(self, position: Value, window: Value) -> tuple[Value, Value]:
+        """The range of pages that any of the tokens can see, if the first is at `position`."""
+        oldest = maximum(0, position + 1 - window)
+        return oldest // PAGE_SIZE, (position + self.tokens - 1) // PAGE_SIZE + 1
 
 
 @kernel
@@ -219,6 +218,7 @@ def attend(
     rows: Value,
     tasks: Pointer,
     task_count: Value,
+    positions: Pointer,
     page_tables: Pointer,
     split_pages: Value,
     split_rows: Value,
@@ -245,7 +245,8 @@ def attend(
     for item in work.items():
         task = Task.load(tasks, item // pieces % task_count)
         head, count = item // pieces // task_count, task.tokens * heads.group
-        first, last = task.pages(window)
+        position = positions.view(i64)[task.first_token].load()
+        first, last = task.pages(position, window)
         start = first + item % pieces
         stop = select(split, minimum(start + 1, last), last)
         kept = partials.view(f32, split_rows, heads.partial_size)[item]
@@ -269,9 +270,7 @@ def attend(
                 for line in loop(0, heads.page.bytes // STREAMS, CACHE_LINE):
                     for stream in range(STREAMS):
                         page[stream * heads.page.bytes // STREAMS + line].prefetch()
-            segment = _Segment(
-                heads, page, upcoming, count, task.position - index * PAGE_SIZE, window
-            )
+            segment = _Segment(heads, page, upcoming, count, position - index * PAGE_SIZE, window)
             values = heads.page, page
             if heads.page.latent_size:
                 values = unfolded, latents

@@ -50,16 +50,19 @@ class Column(IntEnum):
     COUNT_ADDRESS = 5
     """Zero, or the address of an i64 that an earlier phase writes."""
     ITEMS_PER_COUNT = 6
-    """ITEMS is then cut down to this many times that count."""
+    """ITEMS is then set to this many times that count, up to MOST_ITEMS."""
     UPCOMING = 7
     """Zero, or the address of what to prefetch in this phase: [threads, STREAMS, (start, stop)].
     It must last as long as the pool, since an idle thread may read it at any time."""
-    ARGUMENTS = 8
+    MOST_ITEMS = 8
+    ARGUMENTS = 9
 
 
 STREAMS = 2
 PREFETCH_RUN = 512
 """Bytes of each stream, between two looks for work."""
+ROWS_AHEAD, ROW_BYTES = 2, 192
+"""A table that is run again has left the caches, so its rows are prefetched."""
 TEAM = 8
 """Finished items are counted for this many shares together, and then for the phase, so that no
 counter has more than a few threads queueing for it."""
@@ -239,11 +242,13 @@ class _Control:
             go_on_while(next_row.value < self.plain(Slot.ROWS).load())
             go_on_while(self[Slot.ABORT].load() == 0)
             row = next_row.value
+            self.cell(row + ROWS_AHEAD, Column.KERNEL).prefetch(ROW_BYTES)
             planned = self.cell(row, Column.ITEMS)
             count = self.cell(row, Column.COUNT_ADDRESS).load()
             with when(count != 0):
                 factor = self.cell(row, Column.ITEMS_PER_COUNT).load()
-                planned.store(clamp(Pointer.at(count).view(i64).load() * factor, 0, planned.load()))
+                most = self.cell(row, Column.MOST_ITEMS).load()
+                planned.store(clamp(Pointer.at(count).view(i64).load() * factor, 0, most))
             items.value += planned.load()
             largest.value = maximum(largest.value, self.cell(row, Column.LARGEST_CLAIM).load())
             next_row.value += 1
