@@ -22,7 +22,7 @@ from llathe.backends.cpu.kernels.arithmetic.base import (
     in_registers,
     steps_of,
 )
-from llathe.backends.cpu.kernels.layouts import STRETCH, QuantizedLayout
+from llathe.backends.cpu.kernels.layouts import GROUPS, STRETCH, QuantizedLayout
 from llathe.backends.cpu.kernels.weight_types import MXFP4
 from llathe.jit import (
     Index,
@@ -137,6 +137,12 @@ class Integers(Arithmetic):
     @abstractmethod
     def add(self, run: Value, weights: Value, activations: Value) -> Value: ...
 
+    def add_panel(
+        self, runs: Sequence[Value], weights: Sequence[Value], activations: Value
+    ) -> Iterable[Value]:
+        """`add` for each group of a panel."""
+        return (self.add(run, own, activations) for run, own in zip(runs, weights, strict=True))
+
     def widen(self, run: Value, factor: Value | None) -> Value:
         """A run's sum times its part's scale, as one i32 a row."""
         return run if factor is None else run * factor
@@ -217,8 +223,12 @@ class Integers(Arithmetic):
                 weights = [group.weights.at(part.step(first + step)) for group in groups]
                 for t, words in enumerate(inputs):
                     activations = words(step).view(self.activation_type)
-                    for g, weight in enumerate(weights):
-                        sums[g, t] = pin(self.add(sums[g, t], weight, activations))
+                    for g in range(0, len(weights), GROUPS):
+                        runs = [sums[g + n, t] for n in range(GROUPS)]
+                        for n, total in enumerate(
+                            self.add_panel(runs, weights[g : g + GROUPS], activations)
+                        ):
+                            sums[g + n, t] = pin(total)
 
         for cell in cells:
             dots[cell] = constant(i32[tier().lanes], 0)

@@ -1,6 +1,7 @@
 """Integer microkernels for x86, whose byte multiplies take one operand as unsigned."""
 
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from llathe.backends.cpu.kernels.activations import Activations, PairedActivations, RunActivations
@@ -20,6 +21,7 @@ from llathe.jit import (
     i8,
     i16,
     i32,
+    pin,
     tier,
     u8,
     u16,
@@ -35,6 +37,19 @@ class _Unfused(Integers):
     """A multiply whose products need a register, and an addition of their own."""
 
     spare_registers, loops_over_stretches = _WITH_PRODUCTS, True
+
+    @abstractmethod
+    def multiply(self, weights: Value, activations: Value) -> Value: ...
+
+    def add(self, run: Value, weights: Value, activations: Value) -> Value:
+        return run + self.multiply(weights, activations)
+
+    def add_panel(
+        self, runs: Sequence[Value], weights: Sequence[Value], activations: Value
+    ) -> Iterable[Value]:
+        """Both multiplies come first. Zen 3 runs that order up to a tenth faster than in turns."""
+        products = [pin(self.multiply(own, activations)) for own in weights]
+        return map(Value.__add__, runs, products)
 
     def long_tile(self, tier: Tier) -> TileShape | None:
         if not tier.has(dot_byte_pairs):
@@ -63,8 +78,8 @@ class Vpmaddubsw(_Unfused):
     def begin(self, token: Pointer, run: Index) -> Value:
         return constant(i16[2 * tier().lanes], 0)
 
-    def add(self, run: Value, weights: Value, activations: Value) -> Value:
-        return run + dot_byte_pairs(weights, activations)
+    def multiply(self, weights: Value, activations: Value) -> Value:
+        return dot_byte_pairs(weights, activations)
 
     def widen(self, run: Value, factor: Value | None) -> Value:
         return dot_pairs(run, constant(run.type, 1) if factor is None else factor)
@@ -122,8 +137,8 @@ class Vpmaddwd(_Unfused):
             return dot_byte_pairs(constant(u16[2 * tier().lanes], 1).view(u8), word.view(i8))
         return even_and_odd(word)[step % 2]
 
-    def add(self, run: Value, weights: Value, activations: Value) -> Value:
-        return run + dot_pairs(weights, activations)
+    def multiply(self, weights: Value, activations: Value) -> Value:
+        return dot_pairs(weights, activations)
 
 
 @dataclass(frozen=True)
