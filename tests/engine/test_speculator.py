@@ -8,6 +8,7 @@ from support.tiny import write_tiny_gguf
 from llathe.engine.jobs import Generation
 from llathe.engine.options import Options
 from llathe.engine.requests import Generate
+from llathe.engine.speculation.estimates import StepCosts
 from llathe.engine.speculation.proposer import Proposer
 from llathe.engine.speculation.speculator import Speculator
 from llathe.graph import Span
@@ -132,3 +133,20 @@ def test_a_prompt_is_read_whole_if_that_is_cheaper_than_was_guessed(tokenizer):
 
 def test_a_long_prompt_is_read_as_far_as_the_credit_goes(tokenizer):
     assert Machine(tokenizer, 0.8, 0.15, 0.05).speedup(3000, 600) > 1.25
+
+
+def observe_steps(costs, seconds_by_length, steps):
+    for step in range(steps):
+        drafted, seconds = list(seconds_by_length.items())[step % len(seconds_by_length)]
+        costs.observe(*((0, 1) if costs.wants_plain_step else (drafted, seconds)))
+
+
+def test_a_length_that_is_no_longer_drafted_does_not_come_to_seem_free():
+    observe_steps(costs := StepCosts(), {8: 3}, 500)
+    observe_steps(costs, {1: 1.25}, 3000)
+    assert costs.curve(8)[8] == pytest.approx(3)
+
+
+def test_a_longer_draft_never_seems_cheaper_than_a_shorter_one():
+    observe_steps(costs := StepCosts(), {1: 1.1, 2: 1.4, 3: 1.2}, 1000)
+    assert costs.curve(3)[:4] == pytest.approx([1, 1.1, 1.3, 1.3])

@@ -1,6 +1,7 @@
 """Running estimates of how often drafts are right, and of what it costs to verify them."""
 
 from collections import deque
+from statistics import fmean
 
 import numpy as np
 
@@ -15,13 +16,13 @@ POOLED_DECAY, OWN_DECAY = 0.99, 0.97
 
 FIRST_SLOPE, LEAST_SLOPE = 0.08, 0.02
 """What a draft token adds to a step: before any is measured, and at the least."""
-NEIGHBOURS = 2
+NEIGHBOURS = 4
 """The steps after a plain one that are compared with it."""
-LONGEST_RUN = 64
+LONGEST_RUN = 32
 """Of steps with drafts, before there must be a plain one to compare with."""
-REMEMBERED_STEPS = 256
-"""A cost that is older is halved, so that a length that once seemed dear is tried again."""
-SURPRISE = 1.25
+REMEMBERED_STEPS = 512
+"""A cost that is older is forgotten, so that a length that once seemed dear is tried again."""
+SURPRISE = 1.5
 """After two steps in a row that take this many times what was expected, a plain one is run."""
 
 
@@ -69,6 +70,19 @@ class Acceptance:
         return hits * kept, trials * kept
 
 
+def _rising(costs: list[float]) -> list[float]:
+    """Isotonic regression: wherever the costs fall, neighbours are replaced by their mean.
+
+    More tokens never take less time, and a plan would go for the one length that was timed luckily.
+    """
+    pools: list[list[float]] = []
+    for cost in costs:
+        pools.append([cost])
+        while len(pools) > 1 and fmean(pools[-2]) > fmean(pools[-1]):
+            pools[-2:] = [pools[-2] + pools[-1]]
+    return [fmean(pool) for pool in pools for _ in pool]
+
+
 class StepCosts:
     """What a decoding step of one number of sequences takes with draft tokens, in plain steps.
 
@@ -91,7 +105,7 @@ class StepCosts:
         """The cost with 0 to at least `most` draft tokens, on a line where it is not measured."""
         if len(self._curve) <= most:
             counts, measured = np.arange(most + 1), sorted(self._ratios)
-            costs = [self._ratios[count].value for count in measured]
+            costs = _rising([self._ratios[count].value for count in measured])
             last, slope = 0, FIRST_SLOPE
             if measured:
                 last, slope = measured[-1], (costs[-1] - 1) / measured[-1]
@@ -119,7 +133,7 @@ class StepCosts:
                 ratio.add(min(max(1, seconds / self._plain_seconds), 1 + drafted))
                 self._measured_at[drafted], self._curve = self._steps, []
         if not self._steps % LONGEST_RUN:
-            for count, step in self._measured_at.items():
+            for count, step in list(self._measured_at.items()):
                 if step < self._steps - REMEMBERED_STEPS:
-                    self._ratios[count] = Median((1 + self._ratios[count].value) / 2)
-                    self._measured_at[count], self._curve = self._steps, []
+                    del self._ratios[count], self._measured_at[count]
+                    self._curve = []
