@@ -9,6 +9,7 @@ panel is unpacked once into the L1 cache, and all tokens run over that copy: see
 """
 
 from collections.abc import Callable
+from itertools import chain
 
 from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, TileShape, Unpacked
 from llathe.backends.cpu.kernels.gemm import slice_gemm
@@ -158,28 +159,34 @@ def _few_tokens(
     totals = work.scratch(f32, 2, room, panel_rows())
     ahead = WIDE_PREFETCH_BYTES if tier().lanes >= 16 else PREFETCH_BYTES
 
-    def streaming(panel_block: Pointer, upcoming: Pointer) -> list[Unpacked]:
-        return prefetching(operands.unpack(panel_block), upcoming, operands.block_bytes)
+    size, slice_bytes = operands.block_bytes, operands.blocks * operands.block_bytes
 
     def all_panels(pair: Value, piece: Value) -> None:
         """One or two tokens leave registers for both panels, and need them to hide latency."""
         panels = [operands.weights(side, pair, piece) for side in range(sides)]
 
         def groups(block: Value) -> list[Unpacked]:
-            return [g for p in panels for g in streaming(p[block], p[block, ahead])]
+            own = (prefetching(operands.unpack(p[block]), p[block, ahead], size) for p in panels)
+            return list(chain.from_iterable(own))
 
         own = [totals[side] for side in range(sides)]
         operands.tile(own, operands.input_slice(pair, piece), 0, room, groups, rolled=False)
 
     def one_panel(pair: Value, piece: Value, side: Value) -> None:
+        """The panels take turns, but both are prefetched all the while, each at half the pace."""
         panel = operands.weights(side, pair, piece)
-        upcoming = operands.weights(1 - side, pair, piece + side)
+        # The first is read in the first half of the time, and so needs a start of half a slice.
+        leads = enumerate((ahead + slice_bytes // 2, ahead))
+        streams = [operands.weights(each, pair, piece).view(u8)[lead] for each, lead in leads]
 
         def groups(block: Value) -> list[Unpacked]:
-            return streaming(panel[block], upcoming[block])
+            unpacked, done = operands.unpack(panel[block]), side * operands.blocks + block
+            for stream in streams:
+                unpacked = prefetching(unpacked, stream[done * (size // 2)], size // 2)
+            return unpacked
 
-        piece = operands.input_slice(pair, piece)
-        operands.tile([totals[side]], piece, 0, room, groups, rolled=False)
+        inputs = operands.input_slice(pair, piece)
+        operands.tile([totals[side]], inputs, 0, room, groups, rolled=False)
 
     for pair in work.items():
         begin(pair)
