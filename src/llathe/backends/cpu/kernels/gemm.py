@@ -70,9 +70,10 @@ def _vector_gemm(
         groups = operands.unpack(Pointer.either(panel == 0, first.weights, last.weights)[block])
         return prefetching(unpacked.record(panel * operands.blocks + block, groups))
 
-    def reusing(block: Value) -> list[Unpacked]:
+    def reusing(next_inputs: PacedPrefetch | None, block: Value) -> list[Unpacked]:
         blocks = (panel * operands.blocks + block for panel in range(len(panels)))
-        return prefetching([group for each in blocks for group in unpacked.replay(each)])
+        groups = prefetching([group for each in blocks for group in unpacked.replay(each)])
+        return next_inputs(groups) if next_inputs else groups
 
     for panel in loop(len(panels)):
         totals = [Pointer.either(panel == 0, first.totals, last.totals)]
@@ -86,4 +87,18 @@ def _vector_gemm(
             for own, each in product(panels, range(size * unit)):
                 row = own.ending.view(f32, first.ending_stride)[token + each]
                 row.prefetch(4 * panel_rows(), write=True)
-        operands.tile(totals, first.piece, first.start + token, size * unit, reusing, rolled=True)
+        start, tokens = first.start + token, size * unit
+        groups = partial(reusing, _next_inputs(operands, first.piece, start + tokens, tokens))
+        operands.tile(totals, first.piece, start, tokens, groups, rolled=True)
+
+
+def _next_inputs(
+    operands: Operands, piece: Value, start: Value, tokens: int
+) -> PacedPrefetch | None:
+    """Brings the next tile's activations from the L2 cache, where that pays for its instructions:
+    when they are wider than bytes, and AVX2's narrow tiles go through them quickly.
+    """
+    activations = operands.arithmetic.activations
+    if activations.type.bytes == 1 or tier().lanes != 8:
+        return None
+    return PacedPrefetch(operands.inputs(piece, start), tokens * activations.bytes, 1, fewest=1)

@@ -49,7 +49,7 @@ class PacedPrefetch:
     There are at least `fewest` of those.
     """
 
-    def __init__(self, upcoming: Pointer, block_bytes: int, tiles: Value, fewest: int = 2) -> None:
+    def __init__(self, upcoming: Pointer, block_bytes: int, tiles: Index, fewest: int = 2) -> None:
         self._address, self._block_bytes = Variable(upcoming.address), block_bytes
         self._tiles, self._fewest = tiles, fewest
 
