@@ -80,7 +80,8 @@ class Subject:
 
     def phases(self, batch, machine):
         """The phases with their items' measured costs, the seconds of Python in the step, and
-        those of the whole step on one thread.
+        those of the whole step on one thread. Python is charged for a new table, which most
+        decoding steps do without.
         """
         memory, runs, hosts = self.program._memory, [], []
         logits = memory.results.take(1, memory.logits_stride)

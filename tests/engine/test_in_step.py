@@ -5,6 +5,7 @@ import pytest
 from support.tiny import write_tiny_gguf
 
 import llathe
+from llathe.backends.capacity import OutOfMemoryError
 from llathe.engine.options import Options
 from llathe.engine.sampling import in_step
 from llathe.engine.sampling.sampler import Sampler
@@ -60,3 +61,22 @@ def test_a_batch_samples_in_its_steps_and_answers_as_single_requests_do(tmp_path
         together = model.generate_many(prompts, speculate=False, **options)
     assert [x.tokens for x in together] == alone
     assert len(in_python) < 12 * len(prompts) / 2
+
+
+def test_the_draws_of_a_step_that_failed_are_not_given_to_the_next(tmp_path, monkeypatch):
+    options = {"seed": 3, "max_tokens": 200, "ignore_eos": True, "speculate": False}
+    epilogue = in_step.StepSampler.epilogue
+
+    def failing(self, draws):
+        if made := epilogue(self, draws):
+            self._tokens[:] = 9
+            raise OutOfMemoryError("no room for logits")
+        return made
+
+    with llathe.load(write_tiny_gguf(tmp_path / "tiny.gguf"), threads=2) as model:
+        alone = model.generate([5], **options).tokens
+    with llathe.load(tmp_path / "tiny.gguf", threads=2) as model:
+        monkeypatch.setattr(in_step.StepSampler, "epilogue", failing)
+        kept, lost = model.generate_many([[5], [6] * 9], errors="return", **options)
+    assert isinstance(lost, MemoryError)
+    assert kept.tokens == alone

@@ -136,8 +136,7 @@ def test_a_long_prompt_is_read_as_far_as_the_credit_goes(tokenizer):
 
 
 def observe_steps(costs, seconds_by_length, steps):
-    for step in range(steps):
-        drafted, seconds = list(seconds_by_length.items())[step % len(seconds_by_length)]
+    for drafted, seconds in Random(0).choices(list(seconds_by_length.items()), k=steps):
         costs.observe(*((0, 1) if costs.wants_plain_step else (drafted, seconds)))
 
 
@@ -150,3 +149,10 @@ def test_a_length_that_is_no_longer_drafted_does_not_come_to_seem_free():
 def test_a_longer_draft_never_seems_cheaper_than_a_shorter_one():
     observe_steps(costs := StepCosts(), {1: 1.1, 2: 1.4, 3: 1.2}, 1000)
     assert costs.curve(3)[:4] == pytest.approx([1, 1.1, 1.3, 1.3])
+
+
+def test_one_plain_step_that_stalls_does_not_make_drafts_seem_free():
+    observe_steps(costs := StepCosts(), {8: 3}, 500)
+    costs.observe(0, 9)
+    observe_steps(costs, {8: 3}, 10)
+    assert costs.curve(8)[8] == pytest.approx(3)

@@ -275,12 +275,15 @@ class Engine:
         if not schedule:
             return False
         launched, compiled_before = time.perf_counter(), compile_seconds()
-        if (logits := self._run(schedule)) is None:
+        logits = self._run(schedule)
+        drawn = (
+            self._step_sampler.take_tokens()
+        )  # Also of a failed step, or the next would get them.
+        if logits is None:
             return True
         finished = time.perf_counter()
         deadline = finished + (STEP_SECONDS if alone else MASK_PATIENCE * (finished - launched))
         row = prompt_tokens = 0
-        drawn = self._step_sampler.take_tokens()
         for job, span in schedule.items():
             job.drawn = drawn.get(job)
             if not job.sampled or job.pending > 1:

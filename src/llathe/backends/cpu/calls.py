@@ -63,7 +63,8 @@ class Launch(NamedTuple):
 class Launcher(ABC):
     """The part of a call that depends on the batch.
 
-    Equal launchers are evaluated once a step, and shared across layers.
+    Equal launchers are evaluated once a step, and shared across layers. A launch serves later
+    batches too, so all that it reads of one must be in `replay.outline_of` or go by `Step.follow`.
     """
 
     @property

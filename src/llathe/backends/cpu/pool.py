@@ -96,6 +96,7 @@ class ThreadPool:
         if self._pinning and self._pinning.review():
             control[Slot.SPINS_IN_STEP] = SPINS if self._pinning.pinned else SPINS_IN_STEP
         if table is not self._table:
+            self._table = None  # Ctrl-C may come between these lines.
             control[Slot.TABLE] = address_of(table)
             control[Slot.ROWS], control[Slot.TABLE_WIDTH] = table.shape
             self._table = table

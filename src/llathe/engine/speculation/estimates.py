@@ -16,8 +16,8 @@ POOLED_DECAY, OWN_DECAY = 0.99, 0.97
 
 FIRST_SLOPE, LEAST_SLOPE = 0.08, 0.02
 """What a draft token adds to a step: before any is measured, and at the least."""
-NEIGHBOURS = 4
-"""The steps after a plain one that are compared with it."""
+NEIGHBOURS = 2
+"""The steps after a plain one that are compared with it: too few to move a Median by themselves."""
 LONGEST_RUN = 32
 """Of steps with drafts, before there must be a plain one to compare with."""
 REMEMBERED_STEPS = 512

@@ -152,7 +152,8 @@ class RegroupedLayout(QuantizedLayout):
 
     At load, a stretch of codes is regrouped into `width` words so that most lie whole in a byte,
     and only the rest are pieced together from the bits left over. That halves the work of reading
-    them. They go after the block's scales, so that a block is read in the order of its addresses.
+    3, 5 or 6 bits, and makes all stretches alike. They go after the block's scales, so that a block
+    is read in the order of its addresses.
     """
 
     start: ClassVar[int]

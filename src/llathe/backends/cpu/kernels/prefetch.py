@@ -1,4 +1,4 @@
-"""Software prefetch of weights, interleaved with a tile's multiplies.
+"""Software prefetch of weights and activations, interleaved with a tile's multiplies.
 
 It works by wrapping the lazy vectors that a tile reads. Prefetches must be spread out like this: in
 a burst they fill the queue of cache misses, and are slower than none.
@@ -44,7 +44,7 @@ def prefetching(groups: list[Unpacked], upcoming: Pointer, size: int) -> list[Un
 
 
 class PacedPrefetch:
-    """Prefetches the next slice, at `upcoming`, evenly over the `tiles` that multiply this one.
+    """Prefetches `block_bytes` for each block, from `upcoming` on, evenly over a slice's `tiles`.
 
     There are at least `fewest` of those.
     """

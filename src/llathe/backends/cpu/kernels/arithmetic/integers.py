@@ -98,7 +98,8 @@ class Integers(Arithmetic):
     part_sum_type: ClassVar[Type] = i16
     """Minima meet the activations' sums as pairs of i16, or as f32. Either way is exact."""
     loops_over_stretches: ClassVar[bool] = False
-    """Whether a tile that unpacks a long block does so in a loop, as MOST_UNROLLED asks."""
+    """Whether a tile unpacks a long block in a loop. Unrolled, an unfused multiply's 2,000
+    instructions overflow the cache of decoded ones."""
 
     @property
     def offset(self) -> int:
