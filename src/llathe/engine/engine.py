@@ -275,15 +275,12 @@ class Engine:
         if not schedule:
             return False
         launched, compiled_before = time.perf_counter(), compile_seconds()
-        logits = self._run(schedule)
-        drawn = (
-            self._step_sampler.take_tokens()
-        )  # Also of a failed step, or the next would get them.
-        if logits is None:
+        if (logits := self._run(schedule)) is None:
             return True
         finished = time.perf_counter()
         deadline = finished + (STEP_SECONDS if alone else MASK_PATIENCE * (finished - launched))
         row = prompt_tokens = 0
+        drawn = self._step_sampler.take_tokens()
         for job, span in schedule.items():
             job.drawn = drawn.get(job)
             if not job.sampled or job.pending > 1:
@@ -316,8 +313,10 @@ class Engine:
                 if self._program.shortlists:
                     shortlist, lookahead = self._shortlist(schedule), self._lookahead(schedule)
                     batch = replace(batch, shortlist=shortlist, lookahead=lookahead)
-                if self._program.epilogue_threads and len(schedule) >= in_step.FEWEST_ROWS:
-                    batch = replace(batch, epilogue=self._step_sampler.epilogue(_draws(schedule)))
+                if self._program.epilogue_threads and (
+                    epilogue := self._step_sampler.epilogue(_draws(schedule))
+                ):
+                    batch = replace(batch, epilogue=epilogue)
                 for job in schedule:
                     if job.masks:
                         with suppress(RuntimeError):  # If it has no thread, it alone fails, later.

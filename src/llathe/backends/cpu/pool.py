@@ -48,7 +48,6 @@ class ThreadPool:
         slots = Slot.THREAD_BLOCKS + Own.SIZE * threads
         control = reserve(8 * slots, "threads", huge=False).view(np.int64)
         self._control = control.data  # Quicker than NumPy, for single numbers between steps.
-        self._table: Integers | None = None
         control[Slot.THREADS] = threads
         control[Slot.SPINS] = SPINS if threads <= default_threads()[0] else CROWDED_SPINS
         control[Slot.SPINS_IN_STEP] = SPINS_IN_STEP
@@ -95,11 +94,8 @@ class ThreadPool:
         control = self._control
         if self._pinning and self._pinning.review():
             control[Slot.SPINS_IN_STEP] = SPINS if self._pinning.pinned else SPINS_IN_STEP
-        if table is not self._table:
-            self._table = None  # Ctrl-C may come between these lines.
-            control[Slot.TABLE] = address_of(table)
-            control[Slot.ROWS], control[Slot.TABLE_WIDTH] = table.shape
-            self._table = table
+        control[Slot.TABLE] = address_of(table)
+        control[Slot.ROWS], control[Slot.TABLE_WIDTH] = table.shape
         control[Slot.ROW_LIMIT] = control[Slot.FINISHED] = 0
         control[Slot.TIMED] = timed
         self._serve()

@@ -82,8 +82,6 @@ class StepSampler:
     def take_tokens(self) -> dict[Hashable, int]:
         """After the step. A row that is not finite, or allows no token, is left to its Sampler."""
         draws, self._draws = self._draws, {}
-        if not draws:
-            return {}
         pairs = zip(draws, self._tokens.tolist(), strict=False)
         return {owner: token for owner, token in pairs if token != NO_TOKEN}
 
