@@ -100,7 +100,8 @@ def test_every_type_with_random_and_extreme_codes(type, tier, fill):
     together = evaluate(node, range(count), tier=tier)
     # Rounding to 16-bit activations moves a value by at most 2**-16 of its block's largest.
     assert_close(together, x, weight, 1e-5)
-    apart = evaluate(node, range(20), sizes=[1, 18, 1], tier=tier)
+    # A lone thread claims several pairs of panels at once, which one token may take together.
+    apart = evaluate(node, range(20), sizes=[1, 18, 1], threads=1, tier=tier)
     np.testing.assert_array_equal(apart, together[:20])
 
 
@@ -181,6 +182,23 @@ def test_awkward_shapes_with_bias_activation_and_residual(tier, rows, columns):
     node = residual + Linear(x, random_tensor(rng, F32, rows, columns), bias, "gelu")
     got = evaluate(node, range(49), sizes=[1, 8, 40], tier=tier)
     np.testing.assert_allclose(got, evaluate(node, range(49), "reference"), atol=1e-5)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_one_token_meets_two_pairs_of_panels_with_the_same_bits(gated):
+    """On AVX2. A thread claims 7, 3, 2 and 1 of these 13 pairs, so some are left over."""
+    rng, rows = np.random.default_rng(10), 200 if gated else 400
+    x, residual = (table(rng.standard_normal((9, width))) for width in (512, rows))
+    first, second = (random_tensor(rng, Q8_0, rows, 512) for _ in range(2))
+    if gated:
+        node = GatedLinear(x, first, second, "silu")
+    else:
+        node = residual + Linear(x, first, rng.standard_normal(rows, np.float32))
+    tier = next(tier for tier in EVERY_TIER if tier.startswith("avx2"))
+    with compile_graph(Graph.of(node), threads=1, tier=tier) as program:
+        together, apart = (run_in_chunks(program, range(9), sizes) for sizes in ([9], [1] * 9))
+    np.testing.assert_allclose(together, evaluate(node, range(9), "reference"), atol=1e-3)
+    np.testing.assert_array_equal(apart, together)
 
 
 @pytest.mark.parametrize(("gate", "up"), [(F16, F16), (Q8_0, Q8_0), (F16, Q8_0)], ids=name)

@@ -1,22 +1,21 @@
 """The matmul kernel: out [tokens, rows] = activations [tokens, columns] @ weights.T.
 
 A panel is a run of interleaved weight rows. Panels are taken in pairs from two places: gate and up,
-or the two halves of a matrix. A core gets a quarter more bandwidth from two streams than from one.
-A work item is a pair and a chunk of tokens or, where pairs are too few for the threads, a panel.
+or the two halves of a matrix. A work item is a pair and a chunk of tokens or, where pairs are too
+few for the threads, a panel.
 
-A few tokens make one tile, which unpacks weights as they stream by. With more, a slice of a
-panel is unpacked once into the L1 cache, and all tokens run over that copy: see `gemm`.
+A few tokens make one tile, which unpacks weights as they stream by: see `gemv`. With more, a slice
+of a panel is unpacked once into the L1 cache, and all tokens run over that copy: see `gemm`.
 """
 
 from collections.abc import Callable
-from itertools import chain
 
-from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, TileShape, Unpacked
+from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, TileShape
 from llathe.backends.cpu.kernels.gemm import slice_gemm
+from llathe.backends.cpu.kernels.gemv import gemv
 from llathe.backends.cpu.kernels.layouts import GROUPS, panel_rows
 from llathe.backends.cpu.kernels.low_rank import LowRank
-from llathe.backends.cpu.kernels.operands import GemmSlice, Operands
-from llathe.backends.cpu.kernels.prefetch import prefetching
+from llathe.backends.cpu.kernels.operands import Finish, GemmSlice, Operands, clear_totals
 from llathe.backends.cpu.kernels.rows import activate, gated_product
 from llathe.graph import Gate
 from llathe.jit import (
@@ -27,14 +26,12 @@ from llathe.jit import (
     Variable,
     Work,
     clamp,
-    constant,
     f32,
     kernel,
     loop,
     minimum,
     repeat,
     select,
-    tier,
     u8,
     when,
 )
@@ -47,9 +44,6 @@ CHUNK_TOKENS = 192
 SHORTEST_RUN, LONGEST_RUN = 4, 16
 """Pairs of panels that reuse a slice of activations while it is there. A short run keeps its totals
 near. But the more slices there are, the farther away the cache that the next one comes from."""
-PREFETCH_BYTES, WIDE_PREFETCH_BYTES = 1024, 2048
-"""For each of two streams: memory's latency times what a core can draw is about 2 KiB. Tiers with
-512-bit vectors mostly run on servers, whose memory is farther away."""
 
 
 def slice_blocks(tier: Tier, arithmetic: Arithmetic, blocks: int) -> int:
@@ -138,74 +132,15 @@ def matmul(
         return Pointer.at(array).view(f32, stride)[token, column], select(array != 0, stride, 0)
 
     if tokens:
-        _few_tokens(work, operands, begin, finish, tokens, sides)
+        gemv(work, operands, begin, finish, tokens, sides)
     else:
         _many_tokens(work, operands, finish, ending, rows, chunks, long_tile)
-
-
-_Finish = Callable[[Value, Value, Pointer], None]
-
-
-def _few_tokens(
-    work: Work,
-    operands: Operands,
-    begin: Callable[[Value], None],
-    finish: _Finish,
-    tokens: int,
-    sides: int,
-) -> None:
-    """The decoding path (GEMV): one register tile, with weights streamed from memory."""
-    room = tokens + -tokens % operands.arithmetic.token_unit
-    totals = work.scratch(f32, 2, room, panel_rows())
-    ahead = WIDE_PREFETCH_BYTES if tier().lanes >= 16 else PREFETCH_BYTES
-
-    size, slice_bytes = operands.block_bytes, operands.blocks * operands.block_bytes
-
-    def all_panels(pair: Value, piece: Value) -> None:
-        """One or two tokens leave registers for both panels, and need them to hide latency."""
-        panels = [operands.weights(side, pair, piece) for side in range(sides)]
-
-        def groups(block: Value) -> list[Unpacked]:
-            own = (prefetching(operands.unpack(p[block]), p[block, ahead], size) for p in panels)
-            return list(chain.from_iterable(own))
-
-        own = [totals[side] for side in range(sides)]
-        operands.tile(own, operands.input_slice(pair, piece), 0, room, groups, rolled=False)
-
-    def one_panel(pair: Value, piece: Value, side: Value) -> None:
-        """The panels take turns, but both are prefetched all the while, each at half the pace."""
-        panel = operands.weights(side, pair, piece)
-        # The first is read in the first half of the time, and so needs a start of half a slice.
-        leads = enumerate((ahead + slice_bytes // 2, ahead))
-        streams = [operands.weights(each, pair, piece).view(u8)[lead] for each, lead in leads]
-
-        def groups(block: Value) -> list[Unpacked]:
-            unpacked, done = operands.unpack(panel[block]), side * operands.blocks + block
-            for stream in streams:
-                unpacked = prefetching(unpacked, stream[done * (size // 2)], size // 2)
-            return unpacked
-
-        inputs = operands.input_slice(pair, piece)
-        operands.tile([totals[side]], inputs, 0, room, groups, rolled=False)
-
-    for pair in work.items():
-        begin(pair)
-        _clear(totals, 2 * room)
-        for piece in loop(operands.slices):
-            if tokens <= 2 or sides == 1:
-                all_panels(pair, piece)
-            else:
-                for side in loop(2):
-                    one_panel(pair, piece, side)
-        operands.arithmetic.order_totals(totals, sides * room)
-        for token in loop(tokens):
-            finish(token, pair, totals[0, token].view(f32, room * panel_rows()))
 
 
 def _many_tokens(
     work: Work,
     operands: Operands,
-    finish: _Finish,
+    finish: Finish,
     ending: Callable[[Value, Value, Value, Value], tuple[Pointer, Value]],
     rows: Value,
     chunks: Value,
@@ -224,7 +159,7 @@ def _many_tokens(
         run = minimum(full_run, minimum(work.stop - item.value, operands.pairs - pair))
         room = (count + operands.arithmetic.token_unit - 1) & -operands.arithmetic.token_unit
         totals = memory.view(f32, room, panel_rows())
-        _clear(totals, 2 * run * room)
+        clear_totals(totals, 2 * run * room)
         for first in loop(0, operands.slices * 2 * run, panels):
             gemms = []
             for visit in (first + panel for panel in range(panels)):
@@ -248,8 +183,3 @@ def _weights(operands: Operands, first_pair: Value, run: Value, visit: Value) ->
     panel, piece = visit % (2 * run), visit // (2 * run)
     pair = first_pair + select(piece == operands.slices, run, 0) + panel // 2
     return operands.weights(panel % 2, pair, piece % operands.slices)
-
-
-def _clear(totals: Pointer, count: Index) -> None:
-    for index in loop(count):
-        totals.view(f32, panel_rows())[index].store(constant(f32[panel_rows()], 0))

@@ -6,7 +6,10 @@ from typing import NamedTuple, cast
 
 from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, Block, Unpacked
 from llathe.backends.cpu.kernels.layouts import GROUPS, panel_rows
-from llathe.jit import Index, Pointer, Value, f32, loop, tier, u8
+from llathe.jit import Index, Pointer, Value, constant, f32, loop, tier, u8
+
+Finish = Callable[[Value, Value, Pointer], None]
+"""A matmul's epilogue, of a token, a pair of panels, and their totals [side]."""
 
 
 class GemmSlice(NamedTuple):
@@ -89,3 +92,9 @@ class Operands:
             for block in loop(self.blocks)
         )
         self.arithmetic.accumulate(places, blocks, rolled)
+
+
+def clear_totals(totals: Pointer, count: Index) -> None:
+    """`totals` is [count, panel rows]."""
+    for index in loop(count):
+        totals.view(f32, panel_rows())[index].store(constant(f32[panel_rows()], 0))

@@ -111,6 +111,13 @@ class Arithmetic(ABC):
         """The microkernel for a batch of one tile: this, or a faster one with the same results."""
         return self
 
+    def takes_two_pairs(self, tier: Tier) -> bool:
+        """Whether one token meets two pairs of panels at once, and so four streams of weights.
+
+        That pays on 256-bit vectors, unless the codes' look-ups need the registers.
+        """
+        return False
+
     def order_totals(self, totals: Pointer, tokens: Index) -> None:  # noqa: B027
         """Make finished `totals` [tokens, panel rows], if `accumulate` keeps another order."""
 

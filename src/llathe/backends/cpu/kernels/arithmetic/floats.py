@@ -71,6 +71,9 @@ class Fma(Arithmetic):
     def long_tile(self, tier: Tier) -> TileShape | None:
         return TileShape(2, 6) if tier.embedded_broadcast else None
 
+    def takes_two_pairs(self, tier: Tier) -> bool:
+        return tier.lanes == 8 and issubclass(self.layout, FloatLayout)
+
     def unpack(self, block: Layout) -> Unpacked:
         if isinstance(block, FloatLayout):
             return Unpacked(Vectors(block.size, block.weight))

@@ -259,8 +259,9 @@ class Integers(Arithmetic):
         layout, scales = self.layout, [group.part_scales for group in groups]
         steps = groups[0].weights.length // layout.parts
         can_loop = self.loops_over_stretches and layout.parts > 1 and layout.stretch_bytes
-        # One token waits for memory, and a loop's preparations would interrupt its prefetches.
-        if rolled or not can_loop or tokens == 1:
+        # One token waits for memory, and a loop's preparations would interrupt the prefetches of
+        # a single pair. Two pairs lose nothing, and unrolled they would take seconds to compile.
+        if rolled or not can_loop or (tokens == 1 and len(groups) <= 2 * GROUPS):
             for part in steps_of(layout.parts, 1, rolled):
                 yield _Part(part, partial(operator.add, part * steps), scales)
             return

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from llathe.backends.cpu.kernels.activations import Activations, PairedActivations, RunActivations
 from llathe.backends.cpu.kernels.arithmetic.base import WIDEST_TILE, TileShape, broadcasts
 from llathe.backends.cpu.kernels.arithmetic.integers import Integers
+from llathe.backends.cpu.kernels.codebook_layout import CodebookLayout
 from llathe.backends.cpu.kernels.layouts import GROUPS
+from llathe.backends.cpu.kernels.weight_types import IQ4NL, IQ4XS
 from llathe.jit import (
     Index,
     Pointer,
@@ -50,6 +52,10 @@ class _Unfused(Integers):
         """Both multiplies come first. Zen 3 runs that order up to a tenth faster than in turns."""
         products = [pin(self.multiply(own, activations)) for own in weights]
         return map(Value.__add__, runs, products)
+
+    def takes_two_pairs(self, tier: Tier) -> bool:
+        looks_up = issubclass(self.layout, CodebookLayout | IQ4NL | IQ4XS)
+        return tier.lanes == 8 and not looks_up
 
     def long_tile(self, tier: Tier) -> TileShape | None:
         if not tier.has(dot_byte_pairs):
