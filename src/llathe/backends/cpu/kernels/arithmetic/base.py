@@ -114,7 +114,8 @@ class Arithmetic(ABC):
     def takes_two_pairs(self, tier: Tier) -> bool:
         """Whether one token meets two pairs of panels at once, and so four streams of weights.
 
-        That pays on 256-bit vectors, unless the codes' look-ups need the registers.
+        That pays on AVX2, unless the codes' look-ups need the registers. It is not measured with
+        VNNI or on vectors of other widths, which keep to one pair.
         """
         return False
 
