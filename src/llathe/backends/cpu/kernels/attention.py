@@ -23,6 +23,7 @@ from llathe.backends.cpu.kernels.rows import Normalization, stride_of
 from llathe.jit import (
     CACHE_LINE,
     LOG2_E,
+    Index,
     Pointer,
     Registers,
     Value,
@@ -40,6 +41,7 @@ from llathe.jit import (
     maximum,
     minimum,
     multiply_add,
+    pin,
     pin_address,
     repeat,
     select,
@@ -188,9 +190,9 @@ def _keep_finite(key: Pointer, source: Pointer, value: Pointer, size: int) -> No
     """
     for column, lanes in spans(size, STRIP):
         x = source[column].load(lanes)
-        finite = abs(x) < float("inf")
-        value[column].store(select(finite, x, 0))
-        key[column].store(select(finite, key[column].load(lanes), float("nan")))
+        zero_if_finite = x - x
+        value[column].store(select(zero_if_finite == 0, x, 0))
+        key[column].store(key[column].load(lanes) - zero_if_finite)
 
 
 class Task(NamedTuple):
@@ -327,7 +329,7 @@ class _Segment:
         self._upcoming = Variable(upcoming.address)
         self._tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
 
-    def visible(self, row: Value, rows: int) -> tuple[Value, Value]:
+    def visible(self, row: Value, rows: Index) -> tuple[Value, Value]:
         """The slots that any of the rows can see."""
         first, last = (self.origin + r // self.heads.group for r in (row, row + rows - 1))
         return clamp(first + 1 - self.window, 0, PAGE_SIZE), clamp(last + 1, 0, PAGE_SIZE)
@@ -339,7 +341,7 @@ class _Segment:
         start, stop = self._strips(row, rows)
         for slot in loop(start, stop, _tile_width(rows)):
             total = zeros(len(offsets), rows)
-            for first, count in spans(self.heads.size, UNROLL):
+            for first, count in spans(self.heads.size, _unrolled(rows)):
                 self._prefetch(rows, count * _tile_width(rows))
                 own = pin_address(queries[row, first]).view(f32, self.heads.size)
                 inputs = [broadcasts(own[r], count) for r in range(rows)]
@@ -355,20 +357,21 @@ class _Segment:
     ) -> None:
         """Turn scores into softmax's numerators, exp2(score - peak), and merge their sums.
 
-        `factors` [rows, 2] gets what the values are to be merged with.
+        `factors` [rows, 2] gets what the values are to be merged with. Strips that no row can see
+        would only add zeros, and are left out.
         """
-        lanes = tier().lanes
+        lanes, strips = tier().lanes, self._strips(row, rows)
         self._mask(row, rows, scores)
         # Each row's peak is a long chain of latencies. In a loop of their own, the chains overlap.
         for r in loop(rows):
-            peaks = constant(f32[STRIP], LOWEST)
-            for slot in range(0, PAGE_SIZE, STRIP):
-                peaks = maximum(scores[r, slot].load(STRIP), peaks)
-            factors[r].store(whole(peaks.max() + 0.5))
+            peaks = Variable(constant(f32[STRIP], LOWEST))
+            for slot in loop(*strips, STRIP):
+                peaks.value = maximum(scores[r, slot].load(STRIP), peaks.value)
+            factors[r].store(whole(peaks.value.max() + 0.5))
         for r in loop(rows):
             peak, sums = factors[r].load(), Variable(constant(f32[lanes], 0))
-            for first in loop(0, PAGE_SIZE, 8 * lanes):
-                for place in (scores[r, first + vector * lanes] for vector in range(8)):
+            for slot in loop(*strips, STRIP):
+                for place in (scores[r, slot + offset] for offset in range(0, STRIP, lanes)):
                     place.store(weights := exp2(place.load(lanes) - peak))
                     sums.value += weights
             factors[r].store(_merge_sums(self.heads, results[row + r], peak, sums.value))
@@ -382,9 +385,10 @@ class _Segment:
         with when((self.visible(row + rows - 1, 1)[0] > 0) | (self.visible(row, 1)[1] < PAGE_SIZE)):
             for r in loop(rows):
                 first, last = (bound.to(i32) for bound in self.visible(row + r, 1))
-                for slot in loop(0, PAGE_SIZE, STRIP):
+                for slot in loop(*self._strips(row, rows), STRIP):
                     slots, own = constant(i32, range(STRIP)) + slot.to(i32), scores[r, slot]
-                    own.store(select((slots >= first) & (slots < last), own.load(STRIP), -math.inf))
+                    masked = select((slots >= first) & (slots < last), own.load(STRIP), -math.inf)
+                    own.store(pin(masked))  # Or it is a masked store, which is microcode on Zen.
 
     def multiply_values(
         self,
@@ -404,7 +408,7 @@ class _Segment:
         for first, width in spans(page.padded_size, _tile_width(rows)):
             offsets = range(0, width, lanes)
             total = zeros(len(offsets), rows)
-            for begin, count in _runs(start, stop):
+            for begin, count in _runs(start, stop, _unrolled(rows)):
                 if memory is self.page:
                     self._prefetch(rows, count * width)
                 own = pin_address(weights[0, begin]).view(f32, PAGE_SIZE)
@@ -419,7 +423,7 @@ class _Segment:
                 for v, offset in enumerate(offsets):
                     _blend(kept[r, offset], total[v, r], *pair)
 
-    def _strips(self, row: Value, rows: int) -> tuple[Value, Value]:
+    def _strips(self, row: Value, rows: Index) -> tuple[Value, Value]:
         start, stop = self.visible(row, rows)
         return start & -STRIP, (stop + STRIP - 1) & -STRIP
 
@@ -457,11 +461,16 @@ def _each_height(height: Value) -> Iterator[int]:
             yield size
 
 
-def _runs(start: Value, stop: Value) -> Iterator[tuple[Value, int]]:
-    """(first, count) over a range, UNROLL at a time while that many are left."""
-    rest = stop - (stop - start) % UNROLL
-    for first in loop(start, rest, UNROLL):
-        yield first, UNROLL
+def _unrolled(rows: int) -> int:
+    """Steps in a tile's loop. With eight, AVX2's for prompts reads a line for each prefetch."""
+    return 2 * UNROLL if rows == TILE_ROWS and tier().lanes == 8 else UNROLL
+
+
+def _runs(start: Value, stop: Value, length: int) -> Iterator[tuple[Value, int]]:
+    """(first, count) over a range, `length` at a time while that many are left."""
+    rest = stop - (stop - start) % length
+    for first in loop(start, rest, length):
+        yield first, length
     for first in loop(rest, stop):
         yield first, 1
 
