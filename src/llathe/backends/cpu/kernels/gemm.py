@@ -88,17 +88,17 @@ def _vector_gemm(
                 row = own.ending.view(f32, first.ending_stride)[token + each]
                 row.prefetch(4 * panel_rows(), write=True)
         start, tokens = first.start + token, size * unit
-        groups = partial(reusing, _next_inputs(operands, first.piece, start + tokens, tokens))
-        operands.tile(totals, first.piece, start, tokens, groups, rolled=True)
+        ahead = _next_inputs(operands, first.piece, start + tokens, tokens, len(panels))
+        operands.tile(totals, first.piece, start, tokens, partial(reusing, ahead), rolled=True)
 
 
 def _next_inputs(
-    operands: Operands, piece: Value, start: Value, tokens: int
+    operands: Operands, piece: Value, start: Value, tokens: int, panels: int
 ) -> PacedPrefetch | None:
     """Brings the next tile's activations from the L2 cache, where that pays for its instructions:
-    when they are wider than bytes, and AVX2's narrow tiles go through them quickly.
+    when they are wider than bytes, and AVX2's tile of one panel goes through them quickly.
     """
     activations = operands.arithmetic.activations
-    if activations.type.bytes == 1 or tier().lanes != 8:
+    if activations.type.bytes == 1 or tier().lanes != 8 or panels > 1:
         return None
     return PacedPrefetch(operands.inputs(piece, start), tokens * activations.bytes, 1, fewest=1)

@@ -55,25 +55,33 @@ class PacedPrefetch:
 
     def __call__(self, groups: list[Unpacked]) -> list[Unpacked]:
         steps = groups[0].weights.length
-        # The longest period at which the fewest tiles still reach every cache line. It is at most
-        # four, the fewest steps in the body of a rolled loop.
+        # The longest period at which the fewest tiles still reach every cache line.
         steps_a_line = self._fewest * steps * CACHE_LINE // self._block_bytes
+        if steps_a_line >= steps:
+            self._fetch(self._pace(1))
+            return groups
+        # Within a block it is at most four, the fewest steps in the body of a rolled loop.
         period = 4 if steps_a_line >= 4 else 2 if steps_a_line >= 2 else 1
-        fetches = self._tiles * (steps // period)
-        pace = (self._block_bytes + fetches - 1) // fetches
-
-        traced = count()
+        pace, traced = self._pace(steps // period), count()
 
         def fetch(_: object) -> None:
             if next(traced) % period == 0:
-                Pointer.at(self._address.value).prefetch()
-                self._address.value += pace
+                self._fetch(pace)
 
         return _before_each_step(groups, fetch)
 
     def all_at_once(self) -> None:
         """Prefetch one tile's share of one block in a burst: AMX has too few steps to pace by."""
-        share = (self._block_bytes + self._tiles - 1) // self._tiles
+        share = self._pace(1)
         for offset in loop(0, share, CACHE_LINE):
             Pointer.at(self._address.value)[offset].prefetch()
         self._address.value += share
+
+    def _pace(self, fetches: int) -> Index:
+        """The bytes from one prefetch to the next, if each tile has `fetches` for a block."""
+        total = self._tiles * fetches
+        return (self._block_bytes + total - 1) // total
+
+    def _fetch(self, pace: Index) -> None:
+        Pointer.at(self._address.value).prefetch()
+        self._address.value += pace

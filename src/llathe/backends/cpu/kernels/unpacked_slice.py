@@ -19,7 +19,7 @@ class UnpackedSlice:
     def __init__(self, work: Work, operands: Operands, panels: int = 1) -> None:
         blocks, sample = panels * operands.blocks, operands.unpack(operands.streams[0])[0]
         self._lengths = [vectors.length if vectors else 0 for vectors in sample]
-        self._pinned = operands.arithmetic.pairs_loads
+        self._pinned = operands.arithmetic.pins_weights(tier())
         self._types: dict[int, Type] = {}
         self._memory = work.scratch(u8, blocks, sum(self._lengths), GROUPS, 4 * tier().lanes)
 

@@ -119,6 +119,17 @@ class Arithmetic(ABC):
         """
         return False
 
+    def multiplies_from_memory(self, tier: Tier) -> bool:
+        """Whether a long tile's second panel is read by the multiplies, as memory operands."""
+        return False
+
+    def pins_weights(self, tier: Tier) -> bool:
+        """Whether unpacked weights are addressed by one base register and constant offsets.
+
+        Arm's `ldp` has no index register, and with one, Intel's cores split a multiply from memory.
+        """
+        return self.pairs_loads or self.multiplies_from_memory(tier)
+
     def order_totals(self, totals: Pointer, tokens: Index) -> None:  # noqa: B027
         """Make finished `totals` [tokens, panel rows], if `accumulate` keeps another order."""
 

@@ -217,18 +217,20 @@ class Integers(Arithmetic):
         steps = groups[0].weights.length // self.layout.parts
         run = min(steps, self.longest_run)
         dots, sums = Registers(), Registers()
+        most_held = GROUPS if rolled and self.multiplies_from_memory(tier()) else len(groups)
 
         def multiply(part: _Part, first: Index, count: int) -> None:
             inputs = [self.inputs(token, part.number * steps + first, count) for token in tokens]
             for step in range(count):
-                weights = [group.weights.at(part.step(first + step)) for group in groups]
+                place = part.step(first + step)
+                held = [group.weights.at(place) for group in groups[:most_held]]
                 for t, words in enumerate(inputs):
                     activations = words(step).view(self.activation_type)
-                    for g in range(0, len(weights), GROUPS):
+                    for g in range(0, len(groups), GROUPS):
+                        own = groups[g : g + GROUPS]
+                        weights = held[g : g + GROUPS] or [x.weights.at(place) for x in own]
                         runs = [sums[g + n, t] for n in range(GROUPS)]
-                        for n, total in enumerate(
-                            self.add_panel(runs, weights[g : g + GROUPS], activations)
-                        ):
+                        for n, total in enumerate(self.add_panel(runs, weights, activations)):
                             sums[g + n, t] = pin(total)
 
         for cell in cells:

@@ -146,6 +146,15 @@ class Vpmaddwd(_Unfused):
     def multiply(self, weights: Value, activations: Value) -> Value:
         return dot_pairs(weights, activations)
 
+    def multiplies_from_memory(self, tier: Tier) -> bool:
+        """A load that is part of a multiply takes neither an instruction nor a register, so even
+        sixteen hold a tile of two panels. `vpmaddubsw` cannot load its unsigned side, the weights.
+        """
+        return tier.has(dot_byte_pairs) and tier.registers == 16 and self.layout.parts == 1
+
+    def long_tile(self, tier: Tier) -> TileShape | None:
+        return TileShape(2, 2) if self.multiplies_from_memory(tier) else super().long_tile(tier)
+
 
 @dataclass(frozen=True)
 class Vnni(Integers):
