@@ -29,7 +29,12 @@ class Trace:
 
     def module(self, symbol: str, parameters: str) -> str:
         # Without no-builtins, LLVM turns a loop that clears memory into a call to memset.
-        header = f'define void @{symbol}({parameters}) nounwind "no-builtins" {{'
+        attributes = 'nounwind "no-builtins"'
+        if self.tier.lanes > 4:
+            # LLVM aligns wide spills only if it has a frame pointer. Unaligned, they straddle cache
+            # lines or pages, and a kernel's speed depends on where its thread's stack begins.
+            attributes += ' "frame-pointer"="all"'
+        header = f"define void @{symbol}({parameters}) {attributes} {{"
         return "\n".join([*self.declarations, header, *self.slots, *self.lines, "ret void", "}"])
 
 
