@@ -1,11 +1,13 @@
 """Kernels for other processors and systems: they link, and use the right instructions."""
 
+import re
 from functools import partial
 
 import numpy as np
 import pytest
 from support.assembly import (
     SYSTEMS,
+    attention_kernel,
     inner_loops,
     matmul_blocking,
     matmul_kernel,
@@ -203,6 +205,23 @@ def test_the_quantizers_kernels(tier, system):
     for wanted in (Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, MXFP4):
         variant = encode.specialize(find_tier(tier), given=BF16, wanted=wanted)
         check(variant, system, large_frame=True)
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_spilled_vectors_are_aligned(system):
+    kernels = matmul_kernel(find_tier("avx2"), "Q4_0", 1), attention_kernel(find_tier("avx2"))
+    kernels += (matmul_kernel(find_tier("avx512"), "Q6_K", 1),)
+    assembly = "".join(variant.assembly(f"x86_64-{SYSTEMS[system]}") for variant in kernels)
+    stores = re.findall(r"vmov(?:dq)?([au])\w*\s+%[yz]mm\d+, -?\d*\(%rsp\)", assembly)
+    assert set(stores) == {"a"}
+
+
+@pytest.mark.parametrize("type", ["Q4_0", "Q8_0"])
+def test_four_streams_of_weights_stay_in_registers(type):
+    assembly = matmul_kernel(find_tier("avx2"), type, 1).assembly("x86_64-unknown-linux-gnu")
+    widest = max(inner_loops(assembly, "vpmaddwd"), key=lambda loop: loop.count("vpmaddwd"))
+    assert widest.count("vcvtdq2ps") == 8
+    assert widest.count(r"vmov.*\(%rsp\)") <= 4
 
 
 @pytest.mark.parametrize("system", SYSTEMS)

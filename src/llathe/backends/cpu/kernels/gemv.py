@@ -15,9 +15,11 @@ from llathe.backends.cpu.kernels.prefetch import prefetching
 from llathe.jit import Index, Pointer, Value, Work, f32, loop, tier, u8
 
 PREFETCH_BYTES, WIDE_PREFETCH_BYTES = 1024, 2048
-"""For each of two streams: memory's latency times what a core can draw is about 2 KiB. Four streams
-must share the same total, or they gain nothing. Tiers with 512-bit vectors mostly run on servers,
-whose memory is farther away."""
+"""For each of two streams: memory's latency times what a core can draw is about 2 KiB. Tiers with
+512-bit vectors mostly run on servers, whose memory is farther away."""
+FOUR_STREAM_PREFETCH_BYTES = 384, 512
+"""The bounds for each of four streams, which is fetched one block ahead. Farther is slower than not
+prefetching at all."""
 
 
 def gemv(
@@ -69,7 +71,8 @@ def _together(
     """
     cells = list(product(range(len(pairs)), range(sides)))
     panels = [operands.weights(side, pairs[index], piece) for index, side in cells]
-    ahead, size = _prefetch_bytes() // len(pairs), operands.block_bytes
+    (nearest, farthest), size = FOUR_STREAM_PREFETCH_BYTES, operands.block_bytes
+    ahead = _prefetch_bytes() if len(pairs) == 1 else min(max(size, nearest), farthest)
 
     def groups(block: Value) -> list[Unpacked]:
         own = (prefetching(operands.unpack(p[block]), p[block, ahead], size) for p in panels)

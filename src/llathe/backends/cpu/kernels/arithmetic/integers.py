@@ -48,6 +48,8 @@ from llathe.jit import (
 
 MOST_UNROLLED, ROLLED_STEPS = 192, 4
 """A run of more multiplies becomes a loop, to stay in the cache of decoded instructions."""
+BAND = 2 * GROUPS
+"""Groups that go through a run together. More would not fit the registers with their weights."""
 
 
 class Trailer(NamedTuple):
@@ -213,47 +215,53 @@ class Integers(Arithmetic):
         self, groups: Sequence[Unpacked], tokens: Sequence[Pointer], rolled: bool
     ) -> Registers:
         """The sum of part_scale * operand * activation over the block, exactly, in i32."""
-        cells = list(product(range(len(groups)), range(len(tokens))))
         steps = groups[0].weights.length // self.layout.parts
         run = min(steps, self.longest_run)
         dots, sums = Registers(), Registers()
         most_held = GROUPS if rolled and self.multiplies_from_memory(tier()) else len(groups)
 
-        def multiply(part: _Part, first: Index, count: int) -> None:
+        def weights_at(group: int, place: Index | Stretched) -> Value:
+            return groups[group].weights.at(place)
+
+        def multiply(band: range, part: _Part, first: Index, count: int) -> None:
             inputs = [self.inputs(token, part.number * steps + first, count) for token in tokens]
             for step in range(count):
                 place = part.step(first + step)
-                held = [group.weights.at(place) for group in groups[:most_held]]
+                held = {g: weights_at(g, place) for g in band[:most_held]}
                 for t, words in enumerate(inputs):
                     activations = words(step).view(self.activation_type)
-                    for g in range(0, len(groups), GROUPS):
-                        own = groups[g : g + GROUPS]
-                        weights = held[g : g + GROUPS] or [x.weights.at(place) for x in own]
-                        runs = [sums[g + n, t] for n in range(GROUPS)]
-                        for n, total in enumerate(self.add_panel(runs, weights, activations)):
-                            sums[g + n, t] = pin(total)
+                    for panel in (range(g, g + GROUPS) for g in band[::GROUPS]):
+                        weights = [held[g] if g in held else weights_at(g, place) for g in panel]
+                        totals = self.add_panel([sums[g, t] for g in panel], weights, activations)
+                        for g, total in zip(panel, totals, strict=True):
+                            sums[g, t] = pin(total)
 
-        for cell in cells:
+        def add_run(band: range, part: _Part, first: int) -> None:
+            index = part.number * math.ceil(steps / run) + first // run
+            for g, t in product(band, range(len(tokens))):
+                sums[g, t] = self.begin(tokens[t], index)
+            count = min(run, steps - first)
+            multiplies = count * len(band) * len(tokens)
+            if rolled and multiplies > MOST_UNROLLED and count % ROLLED_STEPS == 0:
+                # The first steps stay outside the loop, as a sum of zero needs no addition.
+                multiply(band, part, first, ROLLED_STEPS)
+                for step in loop(ROLLED_STEPS, count, ROLLED_STEPS):
+                    multiply(band, part, first + step, ROLLED_STEPS)
+            else:
+                multiply(band, part, first, count)
+            for g in band:
+                factor = scales.at(part.number) if (scales := part.scales[g]) else None
+                for t in range(len(tokens)):
+                    dots[g, t] += self.widen(sums[g, t], factor)
+                    if factor is not None:
+                        dots[g, t] = pin(dots[g, t])
+
+        for cell in product(range(len(groups)), range(len(tokens))):
             dots[cell] = constant(i32[tier().lanes], 0)
+        bands = [range(len(groups))[first : first + BAND] for first in range(0, len(groups), BAND)]
         for part in self._parts(groups, len(tokens), rolled):
-            for first in range(0, steps, run):
-                index = part.number * math.ceil(steps / run) + first // run
-                for g, t in cells:
-                    sums[g, t] = self.begin(tokens[t], index)
-                count = min(run, steps - first)
-                if rolled and count * len(cells) > MOST_UNROLLED and count % ROLLED_STEPS == 0:
-                    # The first steps stay outside the loop, as a sum of zero needs no addition.
-                    multiply(part, first, ROLLED_STEPS)
-                    for step in loop(ROLLED_STEPS, count, ROLLED_STEPS):
-                        multiply(part, first + step, ROLLED_STEPS)
-                else:
-                    multiply(part, first, count)
-                for g, scales in enumerate(part.scales):
-                    factor = scales.at(part.number) if scales else None
-                    for t in range(len(tokens)):
-                        dots[g, t] += self.widen(sums[g, t], factor)
-                        if factor is not None:
-                            dots[g, t] = pin(dots[g, t])
+            for first, band in product(range(0, steps, run), bands):
+                add_run(band, part, first)
         return dots
 
     def _parts(self, groups: Sequence[Unpacked], tokens: int, rolled: bool) -> Iterator[_Part]:
