@@ -18,7 +18,9 @@ import numpy as np
 from llathe.backends.cpu.kernels.gemm import LONG_TOKENS
 from llathe.backends.cpu.kernels.layouts import QuantizedLayout
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
+from llathe.backends.cpu.lowering import Lowering
 from llathe.backends.cpu.program import CpuProgram
+from llathe.backends.cpu.step import Step
 from llathe.backends.cpu.tiers import PASSED, STARTED, VERDICT, Sample
 from llathe.backends.program import Settings
 from llathe.formats.tensor import (
@@ -32,18 +34,19 @@ from llathe.formats.tensor import (
     TensorType,
 )
 from llathe.graph import Attention, Batch, Embed, Graph, Linear, Node, Span
-from llathe.jit import Tier, find_tier, select_tier
+from llathe.jit import Tier, compile_all, find_tier, select_tier
 
 SHORT_PROMPT, LONG_PROMPT = LONG_TOKENS - 1, 2 * LONG_TOKENS
 WIDTH, HEAD_SIZE = 256, 64
 
 
 def verdict(tier: Tier, graph: Callable[[], Graph], tokens: int, compute: str = "auto") -> str:
-    """`graph` is built twice, so that the programs share their threads but no packed weights."""
+    """Each program builds its own `graph`, so that they share threads but no packed weights."""
     settings = Settings(tokens, pages=1, compute=compute)
     with CpuProgram(graph(), settings, tier.emulated(find_tier("generic")), threads=2) as host:
         portable = _outputs(host, tokens, 1)
         print(STARTED, flush=True)
+        _compile_side_by_side(graph(), settings, tier, tokens)
         with CpuProgram(graph(), settings, tier, threads=2, host=host) as program:
             together, apart = _outputs(program, tokens, tokens), _outputs(program, tokens, 1)
     if not np.allclose(apart, portable, rtol=0, atol=1e-4 * portable.std()):
@@ -51,6 +54,13 @@ def verdict(tier: Tier, graph: Callable[[], Graph], tokens: int, compute: str = 
     if not np.array_equal(together, apart):
         return f"{tokens} tokens together give other bits than one at a time"
     return PASSED
+
+
+def _compile_side_by_side(graph: Graph, settings: Settings, tier: Tier, tokens: int) -> None:
+    """The prompt's kernels and one token's, which their steps would compile in turn."""
+    calls, steps = Lowering(graph, settings, tier).calls, [Step.sample(n, 2) for n in (tokens, 1)]
+    launches = (call.launcher.launch(step) for step in steps for call in calls)
+    compile_all((launch.variant for launch in launches if launch.items), cores=2)
 
 
 def _one_matmul(sample: Sample) -> Graph:
