@@ -2,7 +2,16 @@
 
 import numpy as np
 import pytest
-from support.graphs import BACKENDS, TARGETS, compile_graph, evaluate, rotary, run_in_chunks, table
+from support.graphs import (
+    BACKENDS,
+    EVERY_TIER,
+    TARGETS,
+    compile_graph,
+    evaluate,
+    rotary,
+    run_in_chunks,
+    table,
+)
 
 from llathe.graph import Attention, Batch, Embed, Graph, Norm, Rotary, SoftCap, Span
 
@@ -68,6 +77,18 @@ SHAPES = [
 )
 def test_shapes_rotations_and_windows(tier, shape):
     check(attention(**shape), 1e-5, kv="f32", tier=tier)
+
+
+@pytest.mark.parametrize("group", [2, 5, 7])
+@pytest.mark.parametrize(
+    "tier", [x for x in EVERY_TIER if x.partition(":")[0] in ("avx2", "avx512")]
+)
+def test_every_number_of_queries_in_a_task(tier, group):
+    """Only the heights of tile that a group can give are compiled."""
+    node, sizes = attention(group, 1, 16), range(1, 20)
+    tokens = range(sum(sizes))
+    got = evaluate(node, tokens, sizes=sizes, kv="f32", tier=tier)
+    np.testing.assert_allclose(got, evaluate(node, tokens, "reference", kv="f32"), atol=1e-5)
 
 
 @pytest.mark.parametrize("tier", BACKENDS)

@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from llathe.backends.cpu.kernels.arithmetic.base import broadcasts
 from llathe.backends.cpu.kernels.arithmetic.floats import outer_product
@@ -66,6 +66,8 @@ AHEAD = 4
 """Tokens. A head's rows are too far apart for the processor's own prefetcher."""
 LOWEST = -3e38
 """The largest score of no keys. It is finite, so that differences of it are not NaN."""
+
+Number = TypeVar("Number", int, Value)
 
 
 @dataclass(frozen=True)
@@ -278,10 +280,10 @@ def attend(
                 values = unfolded, latents
                 heads.page.unfold(page, segment.visible(count - 1, 1)[1], *values)
             for row, height in _tiles(count):
-                for size in _each_height(height):
+                for size in _each_height(heads, height):
                     segment.multiply_keys(row, size, own, scores)
                 segment.weigh(row, height, scores, results, factors)
-                for size in _each_height(height):
+                for size in _each_height(heads, height):
                     segment.multiply_values(row, size, scores, *values, results, factors)
         with when(split_pages == 0):
             for row in loop(count):
@@ -447,16 +449,26 @@ def _tiles(rows: Value) -> Iterator[tuple[Value, Value]]:
     with repeat() as go_on_while:
         left = rows - row.value
         go_on_while(left > 0)
-        count = (left - 1) // ((left + TILE_ROWS - 1) // TILE_ROWS) + 1
+        count = _even_height(left)
         if tier().embedded_broadcast:
             count = select(left >= WIDE_TILE_ROWS, WIDE_TILE_ROWS, count)
         yield row.value, count
         row.value += count
 
 
-def _each_height(height: Value) -> Iterator[int]:
-    """Trace the body for each height that a tile can have, and run it for this one."""
-    for size in [*range(1, TILE_ROWS + 1), *[WIDE_TILE_ROWS] * tier().embedded_broadcast]:
+def _even_height(left: Number) -> Number:
+    return (left - 1) // ((left + TILE_ROWS - 1) // TILE_ROWS) + 1
+
+
+def _each_height(heads: Heads, height: Value) -> Iterator[int]:
+    """Trace the body for each height that `_tiles` can give a task, and run it for this one."""
+    sizes = set()
+    for left in (tokens * heads.group for tokens in range(1, heads.task_tokens + 1)):
+        while left:
+            wide = tier().embedded_broadcast and left >= WIDE_TILE_ROWS
+            sizes.add(size := WIDE_TILE_ROWS if wide else _even_height(left))
+            left -= size
+    for size in sorted(sizes):
         with when(height == size):
             yield size
 
