@@ -20,7 +20,7 @@ from llathe.backends.cpu.kernels.arithmetic.arm import TURN_COLUMNS, Sdot
 from llathe.backends.cpu.kernels.arithmetic.base import TileShape
 from llathe.backends.cpu.kernels.arithmetic.floats import UNROLL, Fma
 from llathe.backends.cpu.kernels.arithmetic.integers import ROLLED_STEPS
-from llathe.backends.cpu.kernels.layouts import GROUPS
+from llathe.backends.cpu.kernels.layouts import GROUPS, STRETCH
 from llathe.jit import find_tier
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -107,8 +107,11 @@ class Core:
         mnemonic, products = MULTIPLIES[type(arithmetic).__name__]
         mnemonic, rows = f"({mnemonic})", GROUPS * self.tier.lanes
         if tokens == 1:
-            lines = max(inner_loops(code, mnemonic), key=lambda x: len(x.lines)).lines
-            work = 2 * rows * arithmetic.layout.size
+            panels = 4 if arithmetic.takes_two_pairs(self.tier) else 2
+            work = panels * rows * arithmetic.layout.size
+            stretches = arithmetic.layout.size // STRETCH
+            in_a_turn = [work // (products * self.tier.lanes * n) for n in (1, stretches)]
+            lines = one_block(code, mnemonic, in_a_turn[0], in_a_turn)
         else:
             shape = variant.constants["long_tile"] or TileShape(
                 1, arithmetic.widest_tile(self.tier)
