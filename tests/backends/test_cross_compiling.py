@@ -121,7 +121,11 @@ def test_a_weight_types_kernels(tier, system, type):
     tier, layout = find_tier(tier), LAYOUTS[type]
     decodes_to_stack = issubclass(layout, CodebookLayout)
     check(matmul_kernel(tier, type, 64), system, prompt, large_frame=decodes_to_stack)
-    check(matmul_kernel(tier, type, 1), system, decoding, large_frame=decodes_to_stack)
+    one_token = matmul_kernel(tier, type, 1)
+    # Four streams keep their parts' scales on the stack, and sixteen parts' are 4 KiB.
+    four_streams = one_token.constants["arithmetic"].takes_two_pairs(tier)
+    many_scales = four_streams and getattr(layout, "parts", 1) == 16
+    check(one_token, system, decoding, large_frame=decodes_to_stack or many_scales)
     check(matmul_blocking(tier, layout).preparer(4096), system)
     check(pack.specialize(tier, layout=layout), system)
     lookup = embed.specialize(tier, layout=layout, blocks=4, scale=1.0)
