@@ -61,6 +61,7 @@ from llathe.jit.trace import tier
 from llathe.jit.types import Type, f32, f64, i8, i16, i32, i64, u8, u16, u32
 from llathe.jit.values import (
     Index,
+    Number,
     Value,
     clamp,
     clock,
@@ -92,6 +93,7 @@ __all__ = [
     "Atomic",
     "Index",
     "Kernel",
+    "Number",
     "Pointer",
     "Registers",
     "Tier",

@@ -5,13 +5,15 @@ Integers wrap. Floats are never reassociated or contracted: a kernel's order is 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn, TypeAlias, Union
+from typing import NoReturn, TypeAlias, TypeVar, Union
 
 from llathe.jit.trace import current, define, emit, tracing
 from llathe.jit.types import Type, boolean, i64
 
 Operand: TypeAlias = Union["Value", float]
 Index: TypeAlias = Union["Value", int]
+Number = TypeVar("Number", int, "Value")
+"""For a formula that both Python and a kernel use."""
 _Method: TypeAlias = Callable[["Value", Operand], "Value"]
 
 

@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from llathe.backends.cpu.kernels.arithmetic.base import broadcasts
 from llathe.backends.cpu.kernels.arithmetic.floats import outer_product
@@ -24,6 +24,7 @@ from llathe.jit import (
     CACHE_LINE,
     LOG2_E,
     Index,
+    Number,
     Pointer,
     Registers,
     Value,
@@ -66,8 +67,6 @@ AHEAD = 4
 """Tokens. A head's rows are too far apart for the processor's own prefetcher."""
 LOWEST = -3e38
 """The largest score of no keys. It is finite, so that differences of it are not NaN."""
-
-Number = TypeVar("Number", int, Value)
 
 
 @dataclass(frozen=True)
@@ -192,7 +191,7 @@ def _keep_finite(key: Pointer, source: Pointer, value: Pointer, size: int) -> No
     """
     for column, lanes in spans(size, STRIP):
         x = source[column].load(lanes)
-        zero_if_finite = x - x
+        zero_if_finite = x - x  # A select on the key would become a masked store.
         value[column].store(select(zero_if_finite == 0, x, 0))
         key[column].store(key[column].load(lanes) - zero_if_finite)
 

@@ -14,11 +14,11 @@ many threads a share fits the L2 cache, so memory stays busy through the small p
 """
 
 from enum import IntEnum
-from typing import TypeVar
 
 from llathe.jit import (
     Atomic,
     Index,
+    Number,
     Pointer,
     Value,
     Variable,
@@ -110,9 +110,6 @@ class Own(IntEnum):
     TEAM_DONE = 16
     """Used in the first thread of each team."""
     SIZE = 32
-
-
-Number = TypeVar("Number", int, Value)
 
 
 def share_start(thread: Number, items: Number, threads: Number) -> Number:
