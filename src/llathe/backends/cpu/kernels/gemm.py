@@ -33,7 +33,9 @@ def slice_gemm(
     shape = long_tile or TileShape(1, arithmetic.widest_tile(tier()))
     fewest = LONG_TOKENS if long_tile else arithmetic.single_tile(tier()) + 1
     unpacked = UnpackedSlice(work, operands, shape.panels)
-    gemm = partial(_vector_gemm, unpacked, shape.tokens, fewest - UNPACKING_TILE)
+    gemm = partial(
+        _vector_gemm, unpacked, shape.tokens, fewest - UNPACKING_TILE, long=bool(long_tile)
+    )
     if isinstance(arithmetic, Smmla):
         copy = InterleavedSlice(work, operands, arithmetic, most_tokens)
         yield lambda panels: gemm(copy.operands, [copy.of(panel) for panel in panels])
@@ -47,6 +49,8 @@ def _vector_gemm(
     least_rest: int,
     operands: Operands,
     panels: Sequence[GemmSlice],
+    *,
+    long: bool,
 ) -> None:
     """A panel's first tile unpacks its weights from memory, and the other tiles reuse that copy.
 
@@ -88,17 +92,17 @@ def _vector_gemm(
                 row = own.ending.view(f32, first.ending_stride)[token + each]
                 row.prefetch(4 * panel_rows(), write=True)
         start, tokens = first.start + token, size * unit
-        ahead = _next_inputs(operands, first.piece, start + tokens, tokens, len(panels))
+        ahead = _next_inputs(operands, first.piece, start + tokens, tokens, len(panels), long=long)
         operands.tile(totals, first.piece, start, tokens, partial(reusing, ahead), rolled=True)
 
 
 def _next_inputs(
-    operands: Operands, piece: Value, start: Value, tokens: int, panels: int
+    operands: Operands, piece: Value, start: Value, tokens: int, panels: int, *, long: bool
 ) -> PacedPrefetch | None:
-    """Brings the next tile's activations from the L2 cache, where that pays for its instructions:
-    when they are wider than bytes, and AVX2's tile of one panel goes through them quickly.
+    """Brings the next tile's activations from the outer caches, where that pays for its
+    instructions: in AVX2's tiles of one panel, if they are `long` or go through wide activations.
     """
     activations = operands.arithmetic.activations
-    if activations.type.bytes == 1 or tier().lanes != 8 or panels > 1:
+    if tier().lanes != 8 or panels > 1 or (activations.type.bytes == 1 and not long):
         return None
     return PacedPrefetch(operands.inputs(piece, start), tokens * activations.bytes, 1, fewest=1)

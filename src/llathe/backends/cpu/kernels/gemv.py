@@ -17,6 +17,8 @@ from llathe.jit import Index, Pointer, Value, Work, f32, loop, tier, u8
 PREFETCH_BYTES, WIDE_PREFETCH_BYTES = 1024, 2048
 """For each of two streams: memory's latency times what a core can draw is about 2 KiB. Tiers with
 512-bit vectors mostly run on servers, whose memory is farther away."""
+TURNS_PREFETCH_BYTES = 2048
+"""For panels that take turns, each of which is read at twice the pace of its prefetches."""
 FOUR_STREAM_PREFETCH_BYTES = 384, 512
 """The bounds for each of four streams, which is fetched one block ahead. Farther is slower than not
 prefetching at all."""
@@ -84,7 +86,7 @@ def _together(
 
 def _in_turns(operands: Operands, totals: Pointer, tokens: int, pair: Value, piece: Value) -> None:
     """A pair's panels take turns, but both are prefetched all the while, each at half the pace."""
-    ahead, size = _prefetch_bytes(), operands.block_bytes
+    ahead, size = TURNS_PREFETCH_BYTES, operands.block_bytes
     # The first is read in the first half of the time, and so needs a start of half a slice.
     leads = enumerate((ahead + operands.blocks * size // 2, ahead))
     streams = [operands.weights(side, pair, piece).view(u8)[lead] for side, lead in leads]

@@ -102,6 +102,9 @@ class Integers(Arithmetic):
     loops_over_stretches: ClassVar[bool] = False
     """Whether a tile unpacks a long block in a loop. Unrolled, an unfused multiply's 2,000
     instructions overflow the cache of decoded ones."""
+    widens_first: ClassVar[bool] = False
+    """Whether a prompt's tile widens all of a block's sums before it scales any, which gives each
+    widening multiply time to finish."""
 
     @property
     def offset(self) -> int:
@@ -253,7 +256,7 @@ class Integers(Arithmetic):
                 factor = scales.at(part.number) if (scales := part.scales[g]) else None
                 for t in range(len(tokens)):
                     dots[g, t] += self.widen(sums[g, t], factor)
-                    if factor is not None:
+                    if factor is not None or (rolled and self.widens_first):
                         dots[g, t] = pin(dots[g, t])
 
         for cell in product(range(len(groups)), range(len(tokens))):

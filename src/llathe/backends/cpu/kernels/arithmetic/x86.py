@@ -71,7 +71,7 @@ class _Unfused(Integers):
 class Vpmaddubsw(_Unfused):
     """AVX2's `vpmaddubsw`: codes of up to 6 bits times 8-bit activations, summed in 16 bits."""
 
-    factor_copies = 2
+    factor_copies, widens_first = 2, True
 
     @property
     def longest_run(self) -> int:
