@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, product
 
 from llathe.backends.cpu.kernels.arithmetic.base import Unpacked
-from llathe.backends.cpu.kernels.layouts import panel_rows
+from llathe.backends.cpu.kernels.layouts import FloatLayout, panel_rows
 from llathe.backends.cpu.kernels.operands import Finish, Operands, clear_totals
 from llathe.backends.cpu.kernels.prefetch import prefetching
 from llathe.jit import Index, Pointer, Value, Work, f32, loop, tier, u8
@@ -17,8 +17,9 @@ from llathe.jit import Index, Pointer, Value, Work, f32, loop, tier, u8
 PREFETCH_BYTES, WIDE_PREFETCH_BYTES = 1024, 2048
 """For each of two streams: memory's latency times what a core can draw is about 2 KiB. Tiers with
 512-bit vectors mostly run on servers, whose memory is farther away."""
-TURNS_PREFETCH_BYTES = 2048
-"""For panels that take turns, each of which is read at twice the pace of its prefetches."""
+TURNS_PREFETCH_BYTES, FLOAT_TURNS_PREFETCH_BYTES = 2048, 256
+"""For panels that take turns on AVX2, by the end of a turn. A slice of floats is so long that its
+prefetches are far ahead for most of it in any case."""
 FOUR_STREAM_PREFETCH_BYTES = 384, 512
 """The bounds for each of four streams, which is fetched one block ahead. Farther is slower than not
 prefetching at all."""
@@ -86,7 +87,10 @@ def _together(
 
 def _in_turns(operands: Operands, totals: Pointer, tokens: int, pair: Value, piece: Value) -> None:
     """A pair's panels take turns, but both are prefetched all the while, each at half the pace."""
-    ahead, size = TURNS_PREFETCH_BYTES, operands.block_bytes
+    ahead, size = _prefetch_bytes(), operands.block_bytes
+    if tier().lanes == 8:
+        floats = issubclass(operands.arithmetic.layout, FloatLayout)
+        ahead = FLOAT_TURNS_PREFETCH_BYTES if floats else TURNS_PREFETCH_BYTES
     # The first is read in the first half of the time, and so needs a start of half a slice.
     leads = enumerate((ahead + operands.blocks * size // 2, ahead))
     streams = [operands.weights(side, pair, piece).view(u8)[lead] for side, lead in leads]
