@@ -18,8 +18,8 @@ PREFETCH_BYTES, WIDE_PREFETCH_BYTES = 1024, 2048
 """For each of two streams: memory's latency times what a core can draw is about 2 KiB. Tiers with
 512-bit vectors mostly run on servers, whose memory is farther away."""
 TURNS_PREFETCH_BYTES, FLOAT_TURNS_PREFETCH_BYTES = 2048, 256
-"""For panels that take turns on AVX2, by the end of a turn. A slice of floats is so long that its
-prefetches are far ahead for most of it in any case."""
+"""For panels that take turns with 256-bit vectors, by the end of a turn. A slice of floats is so
+long that its prefetches are far ahead for most of it in any case."""
 FOUR_STREAM_PREFETCH_BYTES = 384, 512
 """The bounds for each of four streams, which is fetched one block ahead. Farther is slower than not
 prefetching at all."""
@@ -74,8 +74,7 @@ def _together(
     """
     cells = list(product(range(len(pairs)), range(sides)))
     panels = [operands.weights(side, pairs[index], piece) for index, side in cells]
-    (nearest, farthest), size = FOUR_STREAM_PREFETCH_BYTES, operands.block_bytes
-    ahead = _prefetch_bytes() if len(pairs) == 1 else min(max(size, nearest), farthest)
+    ahead, size = _prefetch_bytes(operands, streams=len(panels)), operands.block_bytes
 
     def groups(block: Value) -> list[Unpacked]:
         own = (prefetching(operands.unpack(p[block]), p[block, ahead], size) for p in panels)
@@ -87,10 +86,7 @@ def _together(
 
 def _in_turns(operands: Operands, totals: Pointer, tokens: int, pair: Value, piece: Value) -> None:
     """A pair's panels take turns, but both are prefetched all the while, each at half the pace."""
-    ahead, size = _prefetch_bytes(), operands.block_bytes
-    if tier().lanes == 8:
-        floats = issubclass(operands.arithmetic.layout, FloatLayout)
-        ahead = FLOAT_TURNS_PREFETCH_BYTES if floats else TURNS_PREFETCH_BYTES
+    ahead, size = _prefetch_bytes(operands, streams=2, in_turns=True), operands.block_bytes
     # The first is read in the first half of the time, and so needs a start of half a slice.
     leads = enumerate((ahead + operands.blocks * size // 2, ahead))
     streams = [operands.weights(side, pair, piece).view(u8)[lead] for side, lead in leads]
@@ -107,5 +103,12 @@ def _in_turns(operands: Operands, totals: Pointer, tokens: int, pair: Value, pie
         operands.tile([totals[0, side]], inputs, 0, tokens, own, rolled=False)
 
 
-def _prefetch_bytes() -> int:
+def _prefetch_bytes(operands: Operands, streams: int, *, in_turns: bool = False) -> int:
+    """How far ahead of its reads each of so many streams of weights is prefetched."""
+    if streams == 4:
+        nearest, farthest = FOUR_STREAM_PREFETCH_BYTES
+        return min(max(operands.block_bytes, nearest), farthest)
+    if in_turns and tier().lanes == 8:
+        floats = issubclass(operands.arithmetic.layout, FloatLayout)
+        return FLOAT_TURNS_PREFETCH_BYTES if floats else TURNS_PREFETCH_BYTES
     return WIDE_PREFETCH_BYTES if tier().lanes >= 16 else PREFETCH_BYTES
