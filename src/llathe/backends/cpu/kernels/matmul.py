@@ -9,6 +9,7 @@ of a panel is unpacked once into the L1 cache, and all tokens run over that copy
 """
 
 from collections.abc import Callable
+from itertools import product
 
 from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, TileShape
 from llathe.backends.cpu.kernels.gemm import slice_gemm
@@ -119,6 +120,10 @@ def matmul(
             target[column].store(y.value)
 
     def begin(pair: Value) -> None:
+        """Fetch what `finish` will need. Its stores, if they miss, hold up the next pair's."""
+        for side, token in product(range(1 if gated else sides), range(tokens or 0)):
+            target = out.view(f32, stride)[token, (side * pairs + pair) * height]
+            target.prefetch(4 * height, write=True)
         for side in range(sides):
             if low_rank:
                 low_rank.prefetch(shrunk, ups, side if gated else 0, side * pairs + pair)
