@@ -97,6 +97,10 @@ def matmul(
     operands = Operands(arithmetic, blocks, slices, pairs, (first, second), activations, parts)
     height = panel_rows()
 
+    def column_of(side: Index, pair: Value) -> Value:
+        """Where a panel's results start in a row of `out`. A gate's two sides share theirs."""
+        return (pair if gated else side * pairs + pair) * height
+
     def finish(token: Value, pair: Value, totals: Pointer) -> None:
         """Write a token's results for a pair of panels, from `totals` [side]."""
         target, addend = (array.view(f32, stride)[token] for array in (out, residual))
@@ -110,10 +114,10 @@ def matmul(
             return y.value
 
         if gated:
-            target[pair * height].store(gated_product(activation, biased(0), biased(1)))
+            target[column_of(0, pair)].store(gated_product(activation, biased(0), biased(1)))
             return
         for side in loop(sides):
-            column = (side * pairs + pair) * height
+            column = column_of(side, pair)
             y = Variable(activate(activation, biased(side)) * scale)
             with when(residual.address != 0):
                 y.value += addend[column].load(height)
@@ -122,8 +126,7 @@ def matmul(
     def begin(pair: Value) -> None:
         """Fetch what `finish` will need. Its stores, if they miss, hold up the next pair's."""
         for side, token in product(range(1 if gated else sides), range(tokens or 0)):
-            target = out.view(f32, stride)[token, (side * pairs + pair) * height]
-            target.prefetch(4 * height, write=True)
+            out.view(f32, stride)[token, column_of(side, pair)].prefetch(4 * height, write=True)
         for side in range(sides):
             if low_rank:
                 low_rank.prefetch(shrunk, ups, side if gated else 0, side * pairs + pair)
@@ -133,7 +136,7 @@ def matmul(
         core often has those lines, and `finish` would spend a fifth of a small matmul waiting.
         """
         array = select(slices_left == 0, out.address, select(slices_left == 1, residual.address, 0))
-        column = (pair if gated else side * pairs + pair) * height
+        column = column_of(side, pair)
         return Pointer.at(array).view(f32, stride)[token, column], select(array != 0, stride, 0)
 
     if tokens:
