@@ -321,6 +321,15 @@ def test_the_counters_add_up(engine):
     assert min(counters.prompt_seconds, counters.decode_seconds) > 0
 
 
+def test_a_request_is_counted_by_the_time_that_it_ends(engine, monkeypatch):
+    read = threading.Event()
+    monkeypatch.setattr(engine.speculator, "observe", lambda *_, **__: read.wait(60))
+    next(engine.submit(generate([1, 2, 3], 1)))
+    counters = engine.status().counters
+    read.set()
+    assert (counters.steps, counters.computed_prompt_tokens, counters.generated_tokens) == (1, 3, 1)
+
+
 def test_a_failed_step_fails_its_requests_and_not_the_engine(engine, program):
     def fail(step):
         if step == 0:

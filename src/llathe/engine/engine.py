@@ -281,12 +281,15 @@ class Engine:
         deadline = finished + (STEP_SECONDS if alone else MASK_PATIENCE * (finished - launched))
         row = prompt_tokens = 0
         drawn = self._step_sampler.take_tokens()
+        # Steps and tokens are counted before a job ends, as its caller may read the counters next.
+        counters.steps += 1
         for job, span in schedule.items():
             job.drawn = drawn.get(job)
             if not job.sampled or job.pending > 1:
                 if not job.started:
                     job.started, job.compiled_before = start, compiled_before
                 prompt_tokens += len(span.tokens)
+                counters.computed_prompt_tokens += len(span.tokens)
             self._process_output(job, span, logits[row : row + span.outputs], deadline)
             row += span.outputs
         self.speculator.observe(schedule, finished - launched, decoding=not prompt_tokens)
@@ -294,10 +297,8 @@ class Engine:
             if job.wake:
                 job.notify()
         seconds = time.perf_counter() - start - (compile_seconds() - compiled_before)
-        counters.steps += 1
         if prompt_tokens:
             self._chunk_sizer.observe(prompt_tokens, seconds)
-            counters.computed_prompt_tokens += prompt_tokens
             counters.prompt_seconds += seconds
         else:
             counters.decode_seconds += seconds
