@@ -208,9 +208,11 @@ class _Header:
         count = len(plain) if plain.all() else int(plain.argmin())
         if not count:
             return []
-        data[starts] = 0
-        self.position += int(ends[count - 1])
-        return data[8 : ends[count - 1]].tobytes().decode("utf-8", "replace").split("\0" * 8)
+        end = int(ends[count - 1])
+        self.position += end
+        data[starts], zero[starts] = 0, False
+        separated: bytes = data[8:end][~zero[8:end]].tobytes()
+        return separated.decode("utf-8", "replace").split("\0")
 
     def _take(self, size: int) -> bytes:
         self._check(self.position + size)
