@@ -1,6 +1,5 @@
 """Fusion, the reuse of buffers, attention's tiles and costs, apart from any back end."""
 
-from dataclasses import dataclass
 from random import Random
 
 import numpy as np
@@ -61,7 +60,6 @@ def test_a_gate_of_another_type_is_a_matmul_of_its_own():
     assert outline(node) == "Embed SelectRows Linear Linear Multiply"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class RunningSum(Node):
     x: Node
 

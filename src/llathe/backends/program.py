@@ -2,19 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple, Protocol, Self
 
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
+from llathe.frozen import Frozen
 from llathe.graph import Batch, Graph, Paged
 
 COMPUTE_MODES = ("auto", "int8", "f32")
 KV_BYTES_PER_VALUE = {"f16": 2.0, "bf16": 2.0, "q8_0": 34 / 32, "f32": 4.0}
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Frozen):
     """`context` bounds positions, `pages` the KV cache, and `max_tokens` a batch's rows.
     `slots` is how many recurrent states there can be.
 
@@ -67,8 +67,7 @@ class Timing(NamedTuple):
     """What was multiplied: "f32", "bf16", "int16" or "int8"."""
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Frozen):
     """What a whole device can do in a second."""
 
     bytes: float

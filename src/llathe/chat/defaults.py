@@ -1,14 +1,14 @@
 """What a server or a terminal applies to every conversation, unless a request says otherwise."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from llathe.chat.request import ChatRequest, ReasoningFormat
+from llathe.frozen import Frozen
 
 
-@dataclass(frozen=True)
-class ChatDefaults:
+class ChatDefaults(Frozen):
     """The command line's `--chat-template-kwargs` and `--reasoning-format`."""
 
     template_variables: Mapping[str, Any] = field(default_factory=dict)

@@ -1,18 +1,18 @@
 """What a reply may consist of. The parser and the grammar both follow from it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from llathe.chat.formats.families import COMMON_VARIANTS, HERMES
 from llathe.chat.formats.parameters import Tool
 from llathe.chat.formats.records import Calls, Format, tags
+from llathe.frozen import Frozen
 
 Start = Literal["reasoning", "answer", "either"]
 
 
-@dataclass(frozen=True)
-class Expectation:
+class Expectation(Frozen):
     """A reply in `format` that may call `tools`."""
 
     format: Format = HERMES

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from llathe.engine.requests import Completion
+from llathe.frozen import Frozen
 from llathe.text.tools import ToolCall
 
 
@@ -21,8 +22,7 @@ class Reasoning:
     text: str
 
 
-@dataclass(frozen=True)
-class CallStart:
+class CallStart(Frozen):
     """The reply has begun its call number `index`, counted from 0, to the tool `name`."""
 
     index: int
@@ -30,16 +30,14 @@ class CallStart:
     name: str
 
 
-@dataclass(frozen=True)
-class CallArguments:
+class CallArguments(Frozen):
     """A piece of the arguments of call number `index`. The pieces join to a JSON object."""
 
     index: int
     text: str
 
 
-@dataclass(frozen=True)
-class BrokenCall:
+class BrokenCall(Frozen):
     """The call that had begun was cut off, or cannot be read. `text` is what the model wrote."""
 
     text: str

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from llathe.chat import history
@@ -11,6 +11,7 @@ from llathe.chat.formats.literals import as_json
 from llathe.chat.formats.parameters import Tool
 from llathe.chat.traits import Placement, Traits, traits_of
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 from llathe.text.chat_template import ChatTemplate
 from llathe.text.messages import REASONING, Turn
 from llathe.text.tools import Tools
@@ -28,8 +29,7 @@ If a tool can help, your reply MUST be only a call, in this format:
 {example}"""
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(Frozen):
     """A prompt's escaped `text`. `start` and `continues` are those of an Expectation."""
 
     text: str

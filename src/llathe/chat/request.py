@@ -1,7 +1,7 @@
 """A chat request in no particular dialect, and its preparation for the engine."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Literal, get_args
 
 from llathe.chat.choices import Choices
@@ -17,6 +17,7 @@ from llathe.engine.options import Options
 from llathe.engine.requests import Completion, Generate
 from llathe.engine.sampling.reasoning_budget import ReasoningMarks
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 from llathe.text import Tokenizer
 from llathe.text.grammars.lark import Piece, json_value
 from llathe.text.messages import Turn, mend, read_messages
@@ -31,8 +32,7 @@ ReasoningFormat = Literal["auto", "deepseek", "none"]
 """With "none" the reasoning stays in the content, tags and all. The others take it out."""
 
 
-@dataclass(frozen=True)
-class ChatRequest:
+class ChatRequest(Frozen):
     """A conversation that the assistant is to answer, and the tools that it may call.
 
     A last message from the assistant is continued. `template_variables` go to the chat template,
@@ -172,8 +172,7 @@ def _reasoning_marks(tokenizer: Tokenizer, expected: Expectation) -> ReasoningMa
     return ReasoningMarks(opening, closing, expected.start == "reasoning", tags.interleaved, exits)
 
 
-@dataclass(frozen=True)
-class PreparedChat:
+class PreparedChat(Frozen):
     """The engine's `request` for a chat, and the means to read its replies, whole or streamed."""
 
     request: Generate

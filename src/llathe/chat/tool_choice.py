@@ -2,22 +2,20 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 from llathe.text.tools import Tools, tool_names
 
 
-@dataclass(frozen=True)
-class NamedTool:
+class NamedTool(Frozen):
     """The choice that the reply must call the tool `name`."""
 
     name: str
 
 
-@dataclass(frozen=True)
-class AllowedTools:
+class AllowedTools(Frozen):
     """The choice that the reply may call only the tools `names`, and must if `required`."""
 
     names: Sequence[str]

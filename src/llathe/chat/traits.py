@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from llathe.chat.formats.families import HERMES, format_suggested, format_writin
 from llathe.chat.formats.literals import as_json
 from llathe.chat.formats.records import Format, ReasoningTags
 from llathe.errors import LlatheError
+from llathe.frozen import Frozen
 from llathe.text.chat_template import ChatTemplate
 from llathe.text.messages import Turn
 from llathe.text.tags import CALL, THINK
@@ -17,8 +18,7 @@ from llathe.text.tags import CALL, THINK
 Placement = Literal["variable", "message", "functions", "described"]
 
 
-@dataclass(frozen=True)
-class Traits:
+class Traits(Frozen):
     """What a template takes. A conversation is adapted wherever it has something else."""
 
     format: Format

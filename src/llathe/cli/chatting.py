@@ -1,7 +1,6 @@
 """The flags of `run` and `serve` that bear on conversations."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -10,11 +9,11 @@ from llathe.cli.flags import Option
 from llathe.cli.options import on_off_or_auto
 from llathe.cli.text_file import text_or_file
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 from llathe.text.chat_template import template_source
 
 
-@dataclass(frozen=True)
-class Chatting:
+class Chatting(Frozen):
     """A command takes these flags as one parameter."""
 
     chat_template: Annotated[

@@ -4,7 +4,7 @@ typer does the same, but it takes over twice as long as click to start.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from inspect import Parameter, getdoc, signature
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 import click
 from click import Context
+
+from llathe.frozen import Frozen
 
 __all__ = ["Argument", "Context", "Option", "given_flags", "make_command"]
 
@@ -34,8 +36,7 @@ class Option:
         self.metavar, self.envvar, self.dir_okay = metavar, envvar, dir_okay
 
 
-@dataclass(frozen=True)
-class Argument:
+class Argument(Frozen):
     """A parameter that is given by its position."""
 
     metavar: str | None = None
@@ -51,13 +52,13 @@ def make_command(
     """
     own = signature(function).parameters.values()
     classes: dict[str, Any] = {x.name: x.annotation for x in own if is_dataclass(x.annotation)}
-    groups = {key: signature(group).parameters for key, group in classes.items()}
+    groups = {key: _parameters(group) for key, group in classes.items()}
     flat = {y.name: y for x in own for y in groups.get(x.name, {x.name: x}).values()}
 
     def call(**given: Any) -> None:
         def value(parameter: Parameter) -> Any:
-            if fields := groups.get(parameter.name):
-                return parameter.annotation(**{key: value(x) for key, x in fields.items()})
+            if group := groups.get(parameter.name):
+                return parameter.annotation(**{key: value(x) for key, x in group.items()})
             if _is_context(parameter):
                 return click.get_current_context()
             found = given[parameter.name]
@@ -79,6 +80,18 @@ def given_flags(invocation: Context, values: dict[str, Any]) -> dict[str, Any]:
     """Those of `values` that the user gave, by a flag or a variable."""
     sources = {name: invocation.get_parameter_source(name) for name in values}
     return {name: values[name] for name, x in sources.items() if x and x.name != "DEFAULT"}
+
+
+def _parameters(group: Any) -> dict[str, Parameter]:
+    return {
+        x.name: Parameter(
+            x.name,
+            Parameter.KEYWORD_ONLY,
+            default=Parameter.empty if x.default is MISSING else x.default,
+            annotation=x.type,
+        )
+        for x in fields(group)
+    }
 
 
 def _is_context(parameter: Parameter) -> bool:

@@ -3,13 +3,13 @@
 import os
 import re
 import sys
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 from llathe.cli import flags
 from llathe.cli.flags import Argument, Option
 from llathe.cli.placement import overridden_layers, place
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 
 SOURCES = "A GGUF file, a Hugging Face folder, owner/repo[:TYPE], or a name from `llathe list`."
 LONGEST_LIST = 10_000
@@ -46,8 +46,7 @@ FlashAttention = Annotated[
 ]
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(Frozen):
     """The flags that say where a model runs."""
 
     invocation: flags.Context
@@ -85,7 +84,6 @@ class Placement:
         return place(given.get("device"), given.get("gpu_layers"), cpu_moe, say)
 
 
-@dataclass(frozen=True)
 class Loading(Placement):
     """The flags that say how a model is run. A command takes them as one parameter."""
 
@@ -115,8 +113,7 @@ class Loading(Placement):
         }
 
 
-@dataclass(frozen=True)
-class Drafting:
+class Drafting(Frozen):
     """The flags that say what proposes tokens for speculative decoding."""
 
     draft: Annotated[
@@ -150,8 +147,7 @@ class Drafting:
         return {"draft": self.draft, "draft_max": self.draft_max}
 
 
-@dataclass(frozen=True)
-class Adapting:
+class Adapting(Frozen):
     """The flags that name LoRA adapters."""
 
     lora: Annotated[

@@ -1,7 +1,6 @@
 """The flags of `run` that say what is asked, and whether a conversation follows."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -15,12 +14,12 @@ from llathe.cli.text_file import (
     text_or_file,
 )
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 
 ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
 
 
-@dataclass(frozen=True)
-class Prompting:
+class Prompting(Frozen):
     prompt_option: Annotated[str | None, Option("-p", "--prompt", help="The prompt.")] = None
     file: Annotated[Path | None, Option("-f", "--file", help="A file with the prompt.")] = None
     system: Annotated[str | None, Option("-sys", "--system-prompt", help="Instructions.")] = None

@@ -1,7 +1,6 @@
 """The sampling flags, under llama.cpp's names."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,10 +8,10 @@ from llathe.cli.flags import Context, Option, given_flags
 from llathe.cli.text_file import text_or_file
 from llathe.engine.options import Options, only_samplers
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 
 
-@dataclass(frozen=True)
-class Sampling:
+class Sampling(Frozen):
     invocation: Context
     max_tokens: Annotated[
         int, Option("-n", "--n-predict", "--max-tokens", help="Most tokens; -1 is no limit.")

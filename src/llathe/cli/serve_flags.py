@@ -1,6 +1,5 @@
 """The groups of flags that only `llathe serve` has."""
 
-from dataclasses import dataclass
 from ipaddress import ip_address
 from itertools import zip_longest
 from pathlib import Path
@@ -11,6 +10,7 @@ from llathe.cli.sampling import Sampling
 from llathe.cli.text_file import read_text_file, strip_bom
 from llathe.engine.options import Options
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 from llathe.server.access_control import AccessPolicy
 from llathe.server.connections import ConnectionLimits
 from llathe.server.loading import MODELS, Say
@@ -21,8 +21,7 @@ KEY_VARIABLES = ["LLATHE_API_KEY", "LLAMA_API_KEY"]
 SECONDS: dict[str, Any] = {"min": 0.001, "max": 10**9, "metavar": "SECONDS"}
 
 
-@dataclass(frozen=True)
-class Models:
+class Models(Frozen):
     sources: Annotated[
         list[str] | None,
         Option(
@@ -63,7 +62,6 @@ class Models:
         }
 
 
-@dataclass(frozen=True)
 class Defaults(Sampling):
     """Options for the requests that do not set them."""
 
@@ -76,8 +74,7 @@ class Defaults(Sampling):
     ] = Options.max_tokens
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(Frozen):
     api_key: Annotated[
         str | None,
         Option(envvar=KEY_VARIABLES, help="Keys that clients must give, with commas between."),
@@ -112,8 +109,7 @@ class Access:
         return AccessPolicy(keys, [x.rstrip("/") for x in _split(self.cors_origins)], names)
 
 
-@dataclass(frozen=True)
-class Connections:
+class Connections(Frozen):
     max_connections: Annotated[
         int, Option(min=1, help="At this many, a new one replaces an idle one or gets 503.")
     ] = ConnectionLimits.connections
@@ -145,8 +141,7 @@ class Connections:
         )
 
 
-@dataclass(frozen=True)
-class Schemas:
+class Schemas(Frozen):
     """The depths have ceilings, as the stack that the grammar library recurses on is fixed."""
 
     schema_max_characters: Annotated[
@@ -183,8 +178,7 @@ class Schemas:
         )
 
 
-@dataclass(frozen=True)
-class Logging:
+class Logging(Frozen):
     verbose: Annotated[
         bool,
         Option("-v", "--verbose", "--log-verbose", help="Also log arrivals and health checks."),

@@ -4,18 +4,17 @@ import os
 import sys
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass
 from typing import TextIO
 
 from llathe.api import Completion
 from llathe.chat import Content, Part, Reasoning
+from llathe.frozen import Frozen
 
 # A model's words must not be able to command the terminal.
 _UNPRINTABLE = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\t"), ord("\n")})
 
 
-@dataclass(frozen=True)
-class Display:
+class Display(Frozen):
     """`color` is on, off or auto, which heeds NO_COLOR. Only a terminal is ever given styles."""
 
     color: str = "auto"

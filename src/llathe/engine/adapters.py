@@ -10,7 +10,7 @@ A request's `lora` is a name, {name: scale}, False for none, or None for the def
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from llathe.errors import ModelError, RequestError
 from llathe.formats.adapted import Update, adapted
 from llathe.formats.checkpoint import Checkpoint
 from llathe.formats.source import locate
+from llathe.frozen import Frozen
 from llathe.graph import Graph
 from llathe.models import build
 from llathe.models.family import MODEL_TYPES
@@ -41,8 +42,7 @@ class Adapter(NamedTuple):
     scale: float
 
 
-@dataclass(frozen=True)
-class Adapters:
+class Adapters(Frozen):
     loaded: tuple[Adapter, ...] = ()
 
     @classmethod

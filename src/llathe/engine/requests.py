@@ -7,6 +7,7 @@ from typing import Any, Literal
 from llathe.engine.options import Options
 from llathe.engine.sampling.line_limits import LineLimits
 from llathe.formats.tensor import Floats
+from llathe.frozen import Frozen
 from llathe.text.tools import ToolCall
 
 FinishReason = Literal["stop", "length"]
@@ -28,8 +29,7 @@ class Generate:
     lines: LineLimits | None = None
 
 
-@dataclass(frozen=True)
-class Score:
+class Score(Frozen):
     """A request for the logits of `tokens` from position `start` on. Its events are Logits."""
 
     tokens: list[int]
@@ -37,8 +37,7 @@ class Score:
     lora: Mapping[str, float] | None = None
 
 
-@dataclass(frozen=True)
-class Encode:
+class Encode(Frozen):
     """A request for an embedder's vector, or a reranker's scores. Its one event is Encoded.
 
     The second text of a pair starts at position `second_segment`.
@@ -63,16 +62,14 @@ class Token:
     top_logprobs: Alternatives | None
 
 
-@dataclass(frozen=True)
-class Logits:
+class Logits(Frozen):
     """One step's share of a Score request: `rows` [n, vocabulary], from `position` on."""
 
     position: int
     rows: Floats
 
 
-@dataclass(frozen=True)
-class Encoded:
+class Encoded(Frozen):
     """The result of an Encode request: the model's one row for the text."""
 
     vector: Floats

@@ -1,16 +1,16 @@
 """A matrix with LoRA updates. They follow its rows wherever a family slices or gathers those."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llathe.errors import ModelError
 from llathe.formats.tensor import Floats, Tensor
+from llathe.frozen import Frozen
 
 
-@dataclass(frozen=True, eq=False)
-class Update:
+class Update(Frozen, eq=False):
     """What an `adapter` adds to a matrix: scale * up [rows, rank] @ down [rank, columns].
 
     `name` is that of the whole matrix, of which `up` may have only some rows.
@@ -27,7 +27,6 @@ class Update:
         return len(self.down)
 
 
-@dataclass(frozen=True, eq=False)
 class AdaptedTensor(Tensor):
     """Reading gives the base's weights. A matmul adds the `updates` that each of its rows uses."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llathe.formats.tensor import Tensor
+from llathe.frozen import Frozen
 
 PREDICTION_HEAD_NOTE = "the multi-token prediction head is skipped"
 
@@ -22,8 +23,7 @@ class FileSummary:
     types: Mapping[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(Frozen):
     """An open model. `path` is the GGUF file (its first shard) or the Hugging Face folder.
 
     A value's Python type in `metadata` gives its type in a GGUF file: `int` is UINT32, `float` is

@@ -1,6 +1,5 @@
 """Translates a Hugging Face config.json and generation_config.json into GGUF's keys."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from llathe.formats.folder_quantization import Quantization
 from llathe.formats.model_type import Keys, ModelType, ModelTypes
 from llathe.formats.rope_config import translate_rope
 from llathe.formats.tensor import Floats
+from llathe.frozen import Frozen
 
 MOST_LAYERS, MOST_HEAD_SIZE = 4096, 4096
 DEFAULTS = {"rms_norm_eps": 1e-6, "layer_norm_eps": 1e-5, "rope_theta": 10000}
@@ -29,8 +29,7 @@ SAMPLING_NAMES = {
 """The sampling settings of generation_config.json, each with its name after SAMPLING_PREFIX."""
 
 
-@dataclass(frozen=True)
-class Translation:
+class Translation(Frozen):
     """A config.json in GGUF's terms. `vectors` are the settings that GGUF stores as tensors."""
 
     architecture: str

@@ -3,7 +3,6 @@
 import json
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,12 +10,12 @@ import numpy as np
 
 from llathe.errors import ModelError
 from llathe.formats.file import ModelFile
+from llathe.frozen import Frozen
 
 MOST_JSON_BYTES = 100_000_000
 
 
-@dataclass(frozen=True)
-class Fields:
+class Fields(Frozen):
     """Validating getters for the entries of `values` under `prefix`. `where` names them in errors.
 
     A null counts as absent, and an absent key without a default is an error.

@@ -3,7 +3,6 @@
 Each stores a matrix as two tensors, its codes and its scales, which become one here.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from llathe.errors import ModelError
@@ -11,14 +10,14 @@ from llathe.formats.fields import Fields
 from llathe.formats.fp8 import E4M3, expand_fp8
 from llathe.formats.model_type import Tensors
 from llathe.formats.tensor import Tensor, TensorType
+from llathe.frozen import Frozen
 
 U8 = TensorType("U8", -1, 1, 1)
 CODE_TYPES = {"mxfp4": U8, "fp8": E4M3}
 """The type of the stored codes, by the config's `quant_method`. GGUF has neither."""
 
 
-@dataclass(frozen=True)
-class Quantization:
+class Quantization(Frozen):
     """A config's `quantization_config`. `block` is the [rows, columns] that share an FP8 scale."""
 
     codes: TensorType

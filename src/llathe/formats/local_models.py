@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from llathe.formats import other_programs
@@ -16,12 +16,12 @@ from llathe.formats.repository import (
     gguf_models,
     parse_name,
 )
+from llathe.frozen import Frozen
 
 HUB_CACHE = "Hugging Face"
 
 
-@dataclass(frozen=True)
-class LocalModel:
+class LocalModel(Frozen):
     """`name` and `path` both open it. `size` is in bytes, and `origin` says whose folder it is in.
 
     `repository` and `files` are its place on the hub, if that is known. `unused` names what

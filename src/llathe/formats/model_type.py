@@ -1,11 +1,12 @@
 """The record that says how one transformers `model_type` translates to GGUF."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, field
 from typing import Any, Literal
 
 from llathe.formats.fields import Fields
 from llathe.formats.tensor import Tensor
+from llathe.frozen import Frozen
 
 Keys = dict[str, Any]
 """GGUF hyperparameters without the architecture's prefix, such as `block_count`."""
@@ -19,8 +20,7 @@ SILU = ("silu", "swish")
 TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 
 
-@dataclass(frozen=True)
-class ModelType:
+class ModelType(Frozen):
     """How a Hugging Face folder of one `model_type` differs from a plain Llama-style folder."""
 
     name: str

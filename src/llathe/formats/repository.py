@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from urllib.parse import unquote
 
 from llathe.errors import ModelError
 from llathe.formats.gguf_reader import SHARD_SUFFIX
 from llathe.formats.safetensors import INDEX, WHOLE
+from llathe.frozen import Frozen
 
 DEFAULT_TYPES = ("Q4_K_M", "Q8_0")
 """llama.cpp's choices, the first first."""
@@ -49,8 +49,7 @@ class HubUnavailableError(ModelError):
     """The hub did not say what the repository holds, so what is on this machine has to do."""
 
 
-@dataclass(frozen=True)
-class HubName:
+class HubName(Frozen):
     """`choice` is a weight type, such as Q8_0, or a GGUF file's name in the repository."""
 
     repository: str

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llathe.errors import ModelError
+from llathe.frozen import Frozen
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -19,8 +20,7 @@ MXFP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12)
 """The magnitudes of the four-bit float E2M1, doubled to make them whole. A sign is the top bit."""
 
 
-@dataclass(frozen=True)
-class TensorType:
+class TensorType(Frozen):
     """One of GGUF's element types: `block_size` weights take `block_bytes` bytes."""
 
     name: str
@@ -91,8 +91,7 @@ class StoredRows:
         return data.reshape(stop - start, self.row_bytes)
 
 
-@dataclass(frozen=True, eq=False)
-class Tensor:
+class Tensor(Frozen, eq=False):
     """A matrix [rows, columns] or a vector [columns], which counts as one row.
 
     Nothing is read until `read` asks, and nothing stays mapped afterwards: a back end that packs

@@ -1,19 +1,18 @@
 """The attention operators, and their rotary position embedding."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llathe.formats.tensor import Floats
+from llathe.frozen import Frozen
 from llathe.graph.cost import Cost
 from llathe.graph.ops import Node, require
 from llathe.graph.state import Paged, Window
 
 
-@dataclass(frozen=True)
-class Rotary:
+class Rotary(Frozen):
     """RoPE: pair i of a head is rotated by position * frequencies[i], and multiplied by `scale`.
 
     With n frequencies, pair i is columns (2i, 2i + 1) if `interleaved` and (i, n + i) otherwise.
@@ -30,7 +29,6 @@ class Rotary:
         return np.array(self.scale * np.stack([np.cos(angles), np.sin(angles)], 1), np.float32)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Attention(Node):
     """Causal softmax(scale * q @ k.T) @ v for each head, over the sequence's cached keys.
 
@@ -93,7 +91,6 @@ class Attention(Node):
         return Cost(0, 0, self.state.elements_per_token, multiply_adds, self.window)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class SharedAttention(Node):
     """`owner`, an earlier layer's attention, with other `queries`. It caches nothing itself.
 
@@ -123,7 +120,6 @@ class SharedAttention(Node):
         return self.owner.cost
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class BidirectionalAttention(Node):
     """An encoder's attention: each span is a whole text, and nothing is cached.
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from llathe.errors import RequestError
 from llathe.formats.tensor import Floats
+from llathe.frozen import Frozen
 from llathe.graph.state import Cache
 
 Integers = NDArray[np.int64]
@@ -110,8 +111,7 @@ class SpanRows(NamedTuple):
     table_offset: int
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(Frozen):
     """The tokens and positions [rows] of all sequences, with their page (block) tables.
 
     Sequence s owns rows starts[s]:starts[s + 1] (vLLM's `query_start_loc`), and its page table is

@@ -1,13 +1,12 @@
 """The bytes and multiply-adds that an operator asks of any back end, from its shapes alone."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
+from llathe.frozen import Frozen
 from llathe.graph.batch import SpanRows
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(Frozen):
     """An operator's work, in terms that a step's size then multiplies."""
 
     weight_bytes: int = 0

@@ -1,10 +1,10 @@
 """A mixture of experts: a router chooses a few gated MLPs for each token, and weighs them."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, get_args
 
 from llathe.formats.tensor import Floats, Tensor
+from llathe.frozen import Frozen
 from llathe.graph.cost import Cost
 from llathe.graph.ops import Activation, Node, require
 
@@ -16,8 +16,7 @@ GATE_LIMIT, GATE_SLOPE = 7.0, 1.702
 MOST_EXPERTS = 4096
 
 
-@dataclass(frozen=True, eq=False)
-class Router:
+class Router(Frozen, eq=False):
     """Turns a token's logits into its `used` experts and their weights.
 
     The scores are `scoring` of the logits. Experts rank by score plus `bias`, and a tie goes to the
@@ -55,7 +54,6 @@ class Router:
             )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Experts(Node):
     """The sum of weight * down(activation(gate(x), up(x))) over a token's experts, best first.
 

@@ -1,18 +1,18 @@
 """A model's forward pass, as a list of nodes in execution order."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from llathe.formats.adapted import Update, updates_of
+from llathe.frozen import Frozen
 from llathe.graph.attention import Attention, BidirectionalAttention, SharedAttention
 from llathe.graph.batch import Rows
 from llathe.graph.ops import Embed, GatedLinear, Input, Linear, Node, Pool, SelectRows, require
 from llathe.graph.state import Recurrent, State
 
 
-@dataclass(frozen=True, repr=False)
-class Graph:
+class Graph(Frozen):
     """Nodes in topological order. The last is the logits of the batch's output rows, or an
     embedder's vectors.
 

@@ -4,12 +4,13 @@ A node checks its shapes when it is made, so a back end can trust any graph that
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import cached_property
 from typing import ClassVar, Literal, get_args
 
 from llathe.errors import ModelError
 from llathe.formats.tensor import Floats, Tensor
+from llathe.frozen import Frozen
 from llathe.graph.cost import Cost
 from llathe.graph.state import State
 
@@ -35,14 +36,15 @@ def _check_matrix(weight: Tensor, x: "Node") -> None:
     )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Node:
+class Node(Frozen, eq=False):
     """An operator applied to the nodes among its fields."""
 
     mixes_rows: ClassVar[bool] = False
     """Whether a token's result depends on the rows of other tokens."""
     reads_positions: ClassVar[bool] = False
     """Whether it looks up each row's position, and so cannot run on a selection of rows."""
+
+    __repr__ = object.__repr__  # Its fields would spell out every path through the graph.
 
     @property
     def state(self) -> State | None:
@@ -67,7 +69,6 @@ class Node:
         return Add(self, other)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Embed(Node):
     """scale * table[token], or table[position] for learned positions, or table[segment] for
     BERT's token types: 0 before a span's second segment, and 1 from there on.
@@ -86,7 +87,6 @@ class Embed(Node):
         return self.table.columns
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Input(Node):
     """The batch's `inputs`: a row of `columns` for each token."""
 
@@ -97,7 +97,6 @@ class Input(Node):
         return self.columns
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Norm(Node):
     """RMS norm, or layer norm if `centered`, of each run of len(weight) columns.
 
@@ -130,7 +129,6 @@ class Norm(Node):
         return len(self.weight) // self.groups
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Linear(Node):
     """scale * activation(x @ weight.T + bias)."""
 
@@ -162,7 +160,6 @@ class Linear(Node):
         return Cost(self.weight.nbytes, self.width * self.x.width)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class GatedLinear(Node):
     """activation(x @ gate.T) * (x @ up.T): the first half of a gated MLP."""
 
@@ -192,7 +189,6 @@ class GatedLinear(Node):
         return Cost(self.gate.nbytes + self.up.nbytes, 2 * self.width * self.x.width)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class HeadLinear(Node):
     """Each head of x times a matrix of its own. `weight` is [heads, outputs, inputs]."""
 
@@ -220,7 +216,6 @@ class HeadLinear(Node):
         return Cost(self.weight.nbytes, self.weight.rows * self.weight.columns)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Concatenate(Node):
     """For each of `heads`, its columns of `left` and then its columns of `right`."""
 
@@ -239,7 +234,6 @@ class Concatenate(Node):
         return self.left.width + self.right.width
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Slice(Node):
     """scale * x[:, start:stop]."""
 
@@ -259,7 +253,6 @@ class Slice(Node):
         return self.stop - self.start
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class _Elementwise(Node):
     left: Node
     right: Node
@@ -279,7 +272,6 @@ class Multiply(_Elementwise):
     """left * right, column by column."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class SoftCap(Node):
     """cap * tanh(x / cap)."""
 
@@ -290,7 +282,6 @@ class SoftCap(Node):
         require(self.cap > 0, "the soft cap is not positive")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ScaleByPosition(Node):
     """x * factors[position // period]. The last factor also serves all later positions."""
 
@@ -307,7 +298,6 @@ class ScaleByPosition(Node):
         )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Callback(Node):
     """The host's `function` of x, which gives [rows, columns]: another device's part of a layer."""
 
@@ -320,14 +310,12 @@ class Callback(Node):
         return self.columns
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class SelectRows(Node):
     """Gathers the rows whose logits are wanted. `Graph.of` inserts these; models do not."""
 
     x: Node
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Pool(Node):
     """A row for each of the batch's outputs: the mean of its span's rows, or the first of them."""
 

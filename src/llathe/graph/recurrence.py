@@ -1,10 +1,10 @@
 """The operators that keep a recurrent state: a short convolution, Gated DeltaNet and Mamba-2."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from llathe.formats.tensor import Floats
+from llathe.frozen import Frozen
 from llathe.graph.cost import Cost
 from llathe.graph.ops import Node, require
 from llathe.graph.state import Recurrent
@@ -13,8 +13,7 @@ MOST_TAPS, LARGEST_HEAD = 16, 1024
 UNIT_NORM_EPSILON = 1e-6
 
 
-@dataclass(frozen=True, eq=False)
-class Filter:
+class Filter(Frozen, eq=False):
     """A causal convolution of each channel: y[t] = bias + sum of weight[j] * x[t - taps + 1 + j].
 
     `weight` is [channels, taps], and x is zero before the sequence starts.
@@ -40,7 +39,6 @@ class Filter:
         return int(self.weight.shape[1])
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Convolution(Node):
     """`filter` along the sequence. Its state is the last inputs."""
 
@@ -65,7 +63,6 @@ class Channels(NamedTuple):
     value: int
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Scan(Node):
     """Linear attention, token by token. Each head keeps a matrix S [key_size, value_size].
 
@@ -137,7 +134,6 @@ class Scan(Node):
         return Cost(multiply_adds_per_row=products, state_bytes=2 * self.state.bytes)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class GatedDeltaNet(Scan):
     """The gated delta rule. The channels are queries, keys and values, in that order.
 
@@ -166,7 +162,6 @@ class GatedDeltaNet(Scan):
         return Channels(query, keys + query, 2 * keys + head * self.value_size)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Mamba2(Scan):
     """Mamba-2's selective scan. The channels are values (x), keys (B) and queries (C).
 

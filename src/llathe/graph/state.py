@@ -1,8 +1,9 @@
 """What an operator keeps for a sequence from one step to the next."""
 
 import math
-from dataclasses import dataclass
 from enum import IntEnum
+
+from llathe.frozen import Frozen
 
 
 class Cache(IntEnum):
@@ -12,8 +13,7 @@ class Cache(IntEnum):
     WINDOW = 1
 
 
-@dataclass(frozen=True)
-class Paged:
+class Paged(Frozen):
     """A layer's keys and values for every position, in the paged KV cache."""
 
     elements_per_token: int
@@ -21,7 +21,6 @@ class Paged:
     cache = Cache.FULL
 
 
-@dataclass(frozen=True)
 class Window(Paged):
     """The same for only the last `size` positions. Earlier pages may be given back."""
 
@@ -30,8 +29,7 @@ class Window(Paged):
     cache = Cache.WINDOW
 
 
-@dataclass(frozen=True)
-class Recurrent:
+class Recurrent(Frozen):
     """float32 of a fixed shape, which every token updates."""
 
     shape: tuple[int, ...]

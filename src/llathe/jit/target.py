@@ -1,14 +1,15 @@
 """A tier: an instruction set level, such as AVX2 or NEON with i8mm, that kernels compile for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
+
+from llathe.frozen import Frozen
 
 Primitive = Callable[..., Any]
 
 
-@dataclass(frozen=True)
-class Tier:
+class Tier(Frozen):
     """An instruction set level: its vector registers, and the primitives that it has natively."""
 
     name: str
@@ -30,6 +31,8 @@ class Tier:
     """What the host must have, in LLVM's names."""
     implied_features: tuple[str, ...] = ()
     """What every such processor has. A hypervisor may hide their flags, so none is checked."""
+    optimized: bool = True
+    """Whether LLVM optimizes the IR. Without that, a kernel compiles in about half the time."""
     primitives: tuple[Primitive, ...] = field(default=(), compare=False, repr=False)
     """Native implementations. Each replaces the portable primitive of the same name."""
     host_primitives: tuple[Primitive, ...] | None = field(default=None, compare=False, repr=False)

@@ -1,13 +1,13 @@
 """The kernel language's types: `f32` is a scalar and `f32[8]` a vector of eight."""
 
 import struct
-from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal
 
+from llathe.frozen import Frozen
 
-@dataclass(frozen=True, repr=False)
-class Type:
+
+class Type(Frozen):
     kind: Literal["f", "i", "u"]
     """Float, signed or unsigned. LLVM's integers have no sign, so it picks the instruction."""
     bits: int

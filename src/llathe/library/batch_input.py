@@ -3,18 +3,17 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 
 URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank")
 
 CustomId = str | int
 
 
-@dataclass(frozen=True)
-class BatchRequest:
+class BatchRequest(Frozen):
     """A POST of the JSON `body` to `url`. `digest` changes with either, but not with spacing or
     with the order of keys.
     """

@@ -1,7 +1,7 @@
 """Turns a method's prompt and options into the engine's jobs, and their events into its results."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, Self, cast, get_origin
 
 import numpy as np
@@ -14,6 +14,7 @@ from llathe.engine.jobs import Job
 from llathe.engine.options import Options
 from llathe.engine.requests import Completion, Event, Generate, Token
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 from llathe.library.options import ChatControls
 
 if TYPE_CHECKING:
@@ -113,8 +114,7 @@ def recipe_for(model: Loaded, prompt: object, given: Mapping[str, Any]) -> Recip
     return Recipe(model, given)
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Frozen):
     """One answer's job, which has not been started, and the means to read it."""
 
     recipe: Recipe

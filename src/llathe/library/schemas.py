@@ -1,7 +1,6 @@
 """JSON schemas from Python's types and functions, through pydantic."""
 
 import inspect
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,12 +15,12 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from llathe.engine.requests import Completion
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 from llathe.library.docstrings import read_docstring
 from llathe.library.errors import ParseError
 
 
-@dataclass(frozen=True)
-class AnswerType:
+class AnswerType(Frozen):
     """A type that an answer is to have, and its schema."""
 
     adapter: TypeAdapter[Any]

@@ -1,11 +1,12 @@
 """Speed with many sequences at once, by llama-batched-bench's method and under its field names."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from llathe.engine.state.pages import pages_for
+from llathe.frozen import Frozen
 from llathe.measure.rig import Rig, Setup
 from llathe.measure.tables import Column, Record
 
@@ -23,8 +24,7 @@ COLUMNS = [
 ]
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(Frozen):
     """`sequences` each prefill their own prompt, or one `shared` prompt, and then all decode."""
 
     prompt: int

@@ -2,21 +2,20 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain
 from statistics import fmean, stdev
 
 from llathe.backends.program import Limits
 from llathe.engine.state.pages import pages_for
+from llathe.frozen import Frozen
 from llathe.measure.demand import Demand
 from llathe.measure.describe import format_bytes, format_count
 from llathe.measure.rig import Rig, Setup
 from llathe.measure.tables import Column, Record
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(Frozen):
     """Time a prompt and then decoding, after `depth` positions that are already cached."""
 
     prompt: int

@@ -1,9 +1,9 @@
 """A/B comparison of speeds: the candidate's over the baseline's for each test, with its range."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from statistics import median
 
+from llathe.frozen import Frozen
 from llathe.measure.bench import label
 from llathe.measure.tables import Column, Record
 
@@ -13,8 +13,7 @@ Test = Mapping[str, int | str]
 """A shape and any settings, under llama-bench's field names."""
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(Frozen):
     """One test's speeds in tokens a second. If `paired`, those at one index ran back to back."""
 
     test: Test

@@ -7,13 +7,13 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from zipfile import ZipFile
 
 from llathe.errors import LlatheError, RequestError
+from llathe.frozen import Frozen
 from llathe.measure.compare import Test
 from llathe.measure.describe import SOURCE, git
 from llathe.measure.results import parse_results
@@ -31,8 +31,7 @@ _BENCH_FROM_FOLDER = (
 )
 
 
-@dataclass(frozen=True)
-class Contender:
+class Contender(Frozen):
     """One side of a comparison: a `command` that takes llama-bench's flags."""
 
     name: str

@@ -5,11 +5,11 @@ import re
 import subprocess
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from llathe.errors import RequestError
 from llathe.formats.checkpoint import Checkpoint
+from llathe.frozen import Frozen
 from llathe.graph import Experts
 from llathe.models import Architecture
 
@@ -47,8 +47,7 @@ def processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
-@dataclass(frozen=True)
-class Weights:
+class Weights(Frozen):
     """A model's parameter count, and its bytes by tensor type, the commonest type first."""
 
     count: int

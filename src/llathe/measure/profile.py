@@ -2,27 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 from llathe.backends.program import Limits, Timing
 from llathe.engine.state.pages import pages_for
+from llathe.frozen import Frozen
 from llathe.graph import Batch
 from llathe.measure import bench
 from llathe.measure.rig import Rig, Setup
 from llathe.measure.tables import Column, Record
 
 
-@dataclass(frozen=True)
 class Workload(bench.Workload):
     """The same work for each of `sequences`, together."""
 
     sequences: int = 1
 
 
-@dataclass(frozen=True)
-class Profile:
+class Profile(Frozen):
     """`fields` describes the run, and `steps` has the operators of each step, in order."""
 
     fields: Record

@@ -4,10 +4,10 @@ import csv
 import json
 import math
 import re
-from dataclasses import dataclass
 from itertools import product
 
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 from llathe.measure.compare import SHAPE, Comparison, Test, values_by_field
 from llathe.measure.tables import Record
 
@@ -18,8 +18,7 @@ _NOT_SETTINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(Frozen):
     test: Test
     speeds: list[float]
 

@@ -4,21 +4,21 @@ import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 from llathe import models
 from llathe.backends import Backend, InterruptedStepError, Settings, open_backend
 from llathe.backends.program import Timing
 from llathe.engine.loading import loading_progress, read_checkpoint
+from llathe.frozen import Frozen
 from llathe.graph import Batch, Slots, Span
 from llathe.measure.demand import Demand
 from llathe.measure.describe import Weights, build, processor_name
 from llathe.plan.partition import layer_count
 
 
-@dataclass(frozen=True)
-class Setup:
+class Setup(Frozen):
     """What is fixed when a model is compiled. A step takes min(batch, ubatch) tokens."""
 
     source: str

@@ -3,9 +3,10 @@
 import csv
 import json
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any, TextIO
+
+from llathe.frozen import Frozen
 
 Record = dict[str, Any]
 
@@ -18,8 +19,7 @@ class Format(StrEnum):
     SQL = auto()
 
 
-@dataclass(frozen=True)
-class Column:
+class Column(Frozen):
     """A column of the Markdown table. As in printf, a negative width aligns to the left."""
 
     title: str

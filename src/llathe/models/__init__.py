@@ -1,7 +1,6 @@
 """Model families: each is one module here, with its names, its tensors and its forward pass."""
 
 import os
-from dataclasses import dataclass
 from importlib import import_module
 from pkgutil import iter_modules
 
@@ -9,6 +8,7 @@ from llathe.errors import ModelError
 from llathe.formats.checkpoint import PREDICTION_HEAD_NOTE, Checkpoint
 from llathe.formats.fields import Fields
 from llathe.formats.source import open_source
+from llathe.frozen import Frozen
 from llathe.graph import Graph, Rows
 from llathe.models.family import FAMILIES, MODEL_TYPES, SETTLERS
 from llathe.models.prediction_head import has_head, is_only_a_head
@@ -21,8 +21,7 @@ for _module in iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")
 
 
-@dataclass(frozen=True)
-class Architecture:
+class Architecture(Frozen):
     """A model's graph, its context length in tokens, and the notes to show its user."""
 
     graph: Graph

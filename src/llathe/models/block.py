@@ -1,13 +1,14 @@
 """One layer, with the attention and the MLPs that most families share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from llathe.errors import ModelError
 from llathe.formats.tensor import Floats
+from llathe.frozen import Frozen
 from llathe.graph import (
     Activation,
     Attention,
@@ -24,8 +25,7 @@ if TYPE_CHECKING:
     from llathe.models.transformer import Transformer
 
 
-@dataclass(frozen=True)
-class Block:
+class Block(Frozen):
     """One layer of `model`. Its methods take tensor names without `blk.N.`."""
 
     model: "Transformer"

@@ -5,11 +5,11 @@ and its value matrix to the result, and the latent is never expanded.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from llathe.formats.stacks import reshaped, slice_each
 from llathe.formats.tensor import Tensor
 from llathe.formats.transforms import Transposer, as_float16
+from llathe.frozen import Frozen
 from llathe.graph import Attention, Concatenate, HeadLinear, Linear, Node, Norm, Rotary
 from llathe.models.block import Block
 from llathe.models.transformer import Transformer
@@ -18,8 +18,7 @@ NORM_EPSILON = 1e-6
 """Of the two norms inside attention, whatever the model's other norms use."""
 
 
-@dataclass(frozen=True)
-class LatentSizes:
+class LatentSizes(Frozen):
     """A head's key has `plain` columns that come from the `latent`, then `rotated` shared ones."""
 
     latent: int

@@ -1,12 +1,11 @@
 """The recurrent layers of hybrid models, Gated DeltaNet and Mamba-2, with their projections."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from llathe.errors import ModelError
 from llathe.formats.stacks import grouped_rows
 from llathe.formats.tensor import Floats
+from llathe.frozen import Frozen
 from llathe.graph import Filter, GatedDeltaNet, Linear, Mamba2, Node, Norm
 from llathe.graph.recurrence import LARGEST_HEAD, MOST_TAPS
 from llathe.models.block import Block
@@ -14,8 +13,7 @@ from llathe.models.projections import select_outputs, split_groups
 from llathe.models.transformer import Transformer
 
 
-@dataclass(frozen=True)
-class ScanSizes:
+class ScanSizes(Frozen):
     """`values` is the width of all heads together. Each of `groups` has a query and a key."""
 
     heads: int

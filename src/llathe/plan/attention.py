@@ -1,17 +1,16 @@
 """Divides a step's attention into tiles of queries, each with the pages that it can see."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from llathe.frozen import Frozen
 from llathe.graph import Attention, Cache, SpanRows
 
 NO_WINDOW = 2**31
 """Longer than any context."""
 
 
-@dataclass(frozen=True)
-class AttentionShape:
+class AttentionShape(Frozen):
     """`group` query heads of `size` share each KV head. Layers of one shape share their tiles."""
 
     kv_heads: int

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
 
+from llathe.frozen import Frozen
 from llathe.graph import Rows
 
 
-@dataclass(frozen=True, eq=False)
-class Buffer:
+class Buffer(Frozen, eq=False):
     """float32 [rows, width]. It is symbolic until a back end gives it memory."""
 
     rows: Rows

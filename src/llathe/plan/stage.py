@@ -1,15 +1,14 @@
 """A stage is one operator, with whatever has been fused into it."""
 
 import re
-from dataclasses import dataclass
 
 from llathe.formats.tensor import Tensor
+from llathe.frozen import Frozen
 from llathe.graph import GatedLinear, HeadLinear, Linear, Node, Norm
 from llathe.plan.buffers import Buffer
 
 
-@dataclass(frozen=True, eq=False)
-class Stage:
+class Stage(Frozen, eq=False):
     """Computes `node` into `out`. `inputs` has a buffer for each of the node's, by the same name.
 
     A matmul or a mixture of experts may also have a `norm` to apply to its input `x` first, and an

@@ -2,7 +2,6 @@
 
 import hmac
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from hashlib import sha256
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -11,11 +10,11 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from llathe.frozen import Frozen
 from llathe.server.errors import HttpError
 
 
-@dataclass(frozen=True)
-class AccessPolicy:
+class AccessPolicy(Frozen):
     """Who may use the server.
 
     `keys` are API keys, of which a client needs one if there are any. `origins` are other sites

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llathe.engine.jobs import Job
 from llathe.engine.requests import Completion
+from llathe.frozen import Frozen
 from llathe.server.errors import HttpError
 
 CLIENT_CLOSED_REQUEST = 499
@@ -34,8 +35,7 @@ class Durations(NamedTuple):
     decode: float
 
 
-@dataclass(frozen=True)
-class Usage:
+class Usage(Frozen):
     """The tokens and time of all of a request's jobs. `seconds` is None unless all were answers
     that finished. `gaps` are the seconds between one token and the next.
     """

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import sys
-from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, Literal, cast
 
@@ -12,6 +11,7 @@ from pydantic_core import to_json
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from llathe.frozen import Frozen
 from llathe.server.dialects.llamacpp import LlamaCppErrors
 from llathe.server.errors import HttpError
 from llathe.server.request_limits import HEADER_BYTES
@@ -24,8 +24,7 @@ Wait = Literal["headers", "request", "reader"]
 log = logging.getLogger("llathe.server")
 
 
-@dataclass(frozen=True)
-class ConnectionLimits:
+class ConnectionLimits(Frozen):
     connections: int = 4096
     header_seconds: float = 30
     body_seconds: float = 120

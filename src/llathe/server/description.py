@@ -1,6 +1,5 @@
 """What clients and the registry need to know of a model. It is read without loading the weights."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
@@ -15,6 +14,7 @@ from llathe.engine.state.sizing import cache_budget
 from llathe.formats.checkpoint import FileSummary
 from llathe.formats.fields import Fields
 from llathe.formats.pooling import Pooling
+from llathe.frozen import Frozen
 from llathe.graph import Graph
 from llathe.server.json_text import Json
 from llathe.text import Tokenizer, load_tokenizer
@@ -23,8 +23,7 @@ from llathe.text.infill import supports_infill
 Capability = Literal["completion", "chat", "infill", "embedding", "rerank"]
 
 
-@dataclass(frozen=True)
-class Description:
+class Description(Frozen):
     """`texts` are the first and last tokens, spelled out, and the chat template. `memory` is the
     bytes that the loaded model holds while it is idle, and 0 if they have not been reckoned.
     """

@@ -1,11 +1,11 @@
 """A dialect is one API: a set of routes with their handlers, and the format of their errors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from inspect import signature
 from typing import Any, TypeVar
 
+from llathe.frozen import Frozen
 from llathe.server.bodies import Body, Json
 from llathe.server.description import Capability
 from llathe.server.errors import ErrorFormat
@@ -14,8 +14,7 @@ from llathe.server.reply import Reply
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(Frozen):
     """A dialect's handler for one method and path. `documented` routes are in /openapi.json.
 
     `task` is what its model must be able to do. Dialects may share a POST path. Then a body goes to

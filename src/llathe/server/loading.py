@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from llathe.api import load
 from llathe.chat import ChatDefaults
 from llathe.errors import RequestError
 from llathe.formats.local_models import list_models
+from llathe.frozen import Frozen
 from llathe.server.admission import Queue
 from llathe.server.description import Description
 from llathe.server.json_text import Json
@@ -28,8 +29,7 @@ FIRST_MODEL_ONLY = ("draft", "splitter", "lora")
 Say = Callable[[str], object]
 
 
-@dataclass(frozen=True)
-class ServiceConfig:
+class ServiceConfig(Frozen):
     """What to serve, as plain data that can be sent to a replica on another machine.
 
     `settings` are arguments of `load` for every model, but for those in FIRST_MODEL_ONLY.

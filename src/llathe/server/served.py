@@ -1,6 +1,6 @@
 """A loaded model as the server uses it: the checks on a request's way to its engine."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 
 from llathe.api import Model
@@ -9,6 +9,7 @@ from llathe.embedding import Embedder
 from llathe.engine.jobs import Job
 from llathe.engine.options import Options
 from llathe.engine.requests import Generate
+from llathe.frozen import Frozen
 from llathe.server.billing_header import without_billing_header
 from llathe.server.bodies import Json, encode_prompt
 from llathe.server.errors import ContextExceededError, blame, invalid
@@ -23,8 +24,7 @@ _PIECE_CHARACTERS, _SEAM_TOKENS = 1 << 16, 128
 _PIECE_TOKENS = 1 << 14
 
 
-@dataclass(frozen=True)
-class ServedModel:
+class ServedModel(Frozen):
     """A loaded model and the name that clients use, with the command line's defaults."""
 
     name: str

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 from llathe.text.checks import check_text
 from llathe.text.infill_formats import DECLARED, FORMATS, MARKER, Format
 from llathe.text.tokenizer import Tokenizer
@@ -13,8 +13,7 @@ from llathe.text.trimming import encode_enough, keep_end, keep_start
 _SLOTS = re.compile(rf"({MARKER}|\{{(?:files|prefix|suffix|text)\}})")
 
 
-@dataclass(frozen=True)
-class InfillPrompt:
+class InfillPrompt(Frozen):
     tokens: list[int]
     trimmed: bool
     healed: tuple[int, ...] = ()

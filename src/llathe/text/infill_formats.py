@@ -1,7 +1,8 @@
 """The fill-in-the-middle (FIM) prompt templates of code models, recognised by their markers."""
 
 import re
-from dataclasses import dataclass
+
+from llathe.frozen import Frozen
 
 MARKER = r"▁?<[^<>]+>|\[[A-Z]+\]"
 
@@ -9,8 +10,7 @@ DECLARED = ("<prefix>", "<suffix>", "<middle>")
 """Stand for the markers that a GGUF file declares by id."""
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(Frozen):
     """Templates for a file on its own, for a file in a repository, and for each of its {files}."""
 
     alone: str

@@ -7,11 +7,12 @@ name with the `splitter` option.
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import regex
 
 from llathe.errors import ModelError, RequestError
+from llathe.frozen import Frozen
 from llathe.text.patterns import (
     CHINESE_AND_JAPANESE,
     CONTRACTION,
@@ -32,8 +33,7 @@ from llathe.text.patterns import (
 )
 
 
-@dataclass(frozen=True)
-class PreTokenizer:
+class PreTokenizer(Frozen):
     """A series of patterns. Each cuts every word into its matches and the text between them."""
 
     patterns: tuple[str, ...]

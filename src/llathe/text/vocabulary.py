@@ -1,10 +1,11 @@
 """A tokenizer's data, whatever its source."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, field
 from enum import Enum, IntEnum
 from typing import Literal
 
+from llathe.frozen import Frozen
 from llathe.text.pre_tokenizers import PreTokenizer
 
 SPACE = "▁"
@@ -32,8 +33,7 @@ class Prefix(Enum):
     FIRST = "first"  # at the start alone, unless a space is there already
 
 
-@dataclass(frozen=True)
-class WordPiece:
+class WordPiece(Frozen):
     """The options of BERT's normalizer."""
 
     lowercases: bool = True
@@ -41,20 +41,21 @@ class WordPiece:
     splits_ideographs: bool = True
 
 
-@dataclass(frozen=True)
-class Unigram:
+class Unigram(Frozen):
     """The options of SentencePiece's normalizer."""
 
     character_map: bytes = b""
     collapses_spaces: bool = True
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Vocabulary:
+class Vocabulary(Frozen, eq=False):
     """Without an `algorithm`, it is BPE: over bytes if there is a `pre_tokenizer`, and else
     SentencePiece's over characters.
     """
 
+    __repr__ = object.__repr__
+
+    _: KW_ONLY
     tokens: Sequence[str]
     kinds: Sequence[int]
     algorithm: WordPiece | Unigram | None = None

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+from functools import cached_property
 from typing import NamedTuple
 
 from llathe.backends.cpu.kernels.rows import stride_of
 from llathe.backends.cpu.step import Step
 from llathe.formats.tensor import Floats, Tensor
+from llathe.frozen import Frozen
 from llathe.graph import Cache, Cost, Rotary
 from llathe.graph.batch import Integers
 from llathe.jit import Kernel, Variant
@@ -24,24 +26,21 @@ def row_bytes(buffer: Buffer) -> int:
     return buffer.width if isinstance(buffer, ByteBuffer) else 4 * stride_of(buffer.width)
 
 
-@dataclass(frozen=True)
-class Weights:
+class Weights(Frozen):
     """A packed matrix, from byte `offset` on."""
 
     tensor: Tensor
     offset: int = 0
 
 
-@dataclass(frozen=True)
-class CacheLayer:
+class CacheLayer(Frozen):
     """A layer's part of the first page of a cache."""
 
     cache: Cache
     offset: int
 
 
-@dataclass(frozen=True)
-class StateLayer:
+class StateLayer(Frozen):
     """A layer's part of the first slot of recurrent state."""
 
     offset: int
@@ -60,7 +59,7 @@ class Launch(NamedTuple):
     largest_claim: int = UNLIMITED
 
 
-class Launcher(ABC):
+class Launcher(Frozen, ABC):
     """The part of a call that depends on the batch.
 
     Equal launchers are evaluated once a step, and shared across layers. A launch serves later
@@ -85,8 +84,7 @@ class Launcher(ABC):
         return "f32"
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Frozen):
     """A row of the launch table. It writes the arguments named in `outputs`, and reads the rest.
 
     With `item_count`, its launcher gives only the most items that it can have. Their number is
@@ -102,7 +100,7 @@ class Call:
     item_count: Buffer | None = None
     items_per_count: int = 1
 
-    @property
+    @cached_property
     def buffers(self) -> list[Buffer]:
         values = (self.item_count, *self.arguments.values())
         return [value for value in values if isinstance(value, Buffer)]

@@ -1,7 +1,6 @@
 """Launchers choose a kernel's variant, number of work items and arguments for each batch."""
 
 import math
-from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
 
@@ -18,6 +17,7 @@ from llathe.backends.cpu.kernels.layouts import GROUPS
 from llathe.backends.cpu.kernels.rows import Normalization, prepare
 from llathe.backends.cpu.step import BatchArray, Step
 from llathe.backends.cpu.weights import Packing
+from llathe.frozen import Frozen
 from llathe.graph import Cache, Gate, Rows
 from llathe.graph.batch import Integers
 from llathe.jit import Kernel, Tier, Variant, address_of, compile_all
@@ -32,7 +32,6 @@ CLAIMS_PER_THREAD, GROUPED_CLAIMS_PER_THREAD = 4, 16
 claimed cannot be stolen. So it takes its share in at least so many runs."""
 
 
-@dataclass(frozen=True)
 class ByRow(Launcher):
     """A kernel with `per_row` items for each row. It may look up the batch's array `indices`.
 
@@ -69,7 +68,6 @@ class Once(ByRow):
         return launch._replace(items=min(launch.items, 1))
 
 
-@dataclass(frozen=True)
 class ByHead(Launcher):
     """A kernel with a recurrent state. An item is one of a sequence's `heads`."""
 
@@ -92,8 +90,7 @@ class ByHead(Launcher):
         return Launch(self.variant, items, arguments, UNLIMITED if decoding else 1)
 
 
-@dataclass(frozen=True)
-class MatmulBlocking:
+class MatmulBlocking(Frozen):
     """A matrix's arithmetic and its cache blocking: a row is `slices` slices of `blocks` blocks."""
 
     tier: Tier
@@ -126,7 +123,6 @@ class MatmulBlocking:
         return prepare.specialize(self.tier, width=width, norm=norm, heads=heads, **form)
 
 
-@dataclass(frozen=True)
 class Matmul(Launcher):
     """Launches `matmul` over `pairs` pairs of panels, with a fused activation or gate."""
 
@@ -175,7 +171,6 @@ class Matmul(Launcher):
         return Launch(variant, items, arguments, math.ceil(items / (CLAIMS_PER_THREAD * threads)))
 
 
-@dataclass(frozen=True)
 class Shrink(Launcher):
     """Launches `shrink`, with `groups` items for each row, in a model with so many `adapters`."""
 
@@ -192,7 +187,6 @@ class Shrink(Launcher):
         return Launch(self.variant, items, {"scales": scales, "adapters": self.adapters})
 
 
-@dataclass(frozen=True)
 class GroupedMatmul(Launcher):
     """Launches `each` on a stack of `matrices`, of which every row meets `per_row`.
 
@@ -237,7 +231,6 @@ def _variant_addresses(each: Matmul, sizes: tuple[int, ...], threads: int) -> In
     return addresses
 
 
-@dataclass(frozen=True)
 class RotateAndCache(Launcher):
     """Launches `rotate_and_cache`, with one item for each token and KV head."""
 
@@ -255,7 +248,6 @@ class RotateAndCache(Launcher):
         return Launch(self.variant, rows * self.kv_heads, arguments)
 
 
-@dataclass(frozen=True)
 class Attend(Launcher):
     """`attend`, or the `merge_pages` that follows it."""
 
@@ -289,7 +281,6 @@ class Attend(Launcher):
         return Launch(self.variant, items, arguments, largest_claim=1)
 
 
-@dataclass(frozen=True)
 class AttendBothWays(Launcher):
     """Launches `attend_both_ways`, on tiles that are as even as whole vectors of queries allow."""
 

@@ -1,7 +1,7 @@
 """Lowers the operators whose weights are stacks of matrices: experts, and one for each head."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from llathe.backends.cpu.launchers import ByRow, GroupedMatmul, Matmul, MatmulBl
 from llathe.backends.cpu.weights import Packing
 from llathe.formats.stacks import pad_each
 from llathe.formats.tensor import Floats, Tensor
+from llathe.frozen import Frozen
 from llathe.graph import Cost, Experts, Gate, HeadLinear, Linear, Rows
 from llathe.jit import Tier
 from llathe.plan import Buffer, Stage, tensor_role
@@ -21,8 +22,7 @@ from llathe.plan import Buffer, Stage, tensor_role
 MOST_ROUTER_PARTS = 16
 
 
-@dataclass(frozen=True)
-class Stack:
+class Stack(Frozen):
     """A tensor [matrices, rows, columns]. `packing` and `blocking` are those of one matrix."""
 
     tensor: Tensor

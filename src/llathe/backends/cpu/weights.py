@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from llathe.backends.cpu.kernels.packing import pack
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
 from llathe.backends.cpu.memory import round_up
 from llathe.formats.tensor import Bytes, Tensor
+from llathe.frozen import Frozen
 from llathe.jit import Tier, Variant, compile_all
 
 CHUNK_BYTES = 2**20
@@ -23,8 +23,7 @@ FEWEST_RUNS = 16
 """For each thread, so that all finish together, even where rows are quantized as they are read."""
 
 
-@dataclass(frozen=True)
-class Packing:
+class Packing(Frozen):
     """The shape of a packed matrix: [panels, blocks, bytes, panel rows], padded with zeros."""
 
     layout: type[Layout]

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 from llathe.errors import RequestError, require_extra
+from llathe.frozen import Frozen
 
 KINDS = {
     "DiscreteGPU": "discrete",
@@ -21,8 +22,7 @@ APIS = {"Metal": "Metal", "Vulkan": "Vulkan", "D3D12": "DirectX 12"}
 FEATURES = {"f16": "shader-f16", "subgroups": "subgroup", "timestamps": "timestamp-query"}
 
 
-@dataclass(frozen=True)
-class Adapter:
+class Adapter(Frozen):
     """`binding_bytes` is the most that a shader can address in one buffer."""
 
     name: str

@@ -1,7 +1,7 @@
 """Launchers choose a stage's shaders, tiles and grids for each step."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, NamedTuple
 
 from llathe.backends.gpu.device import Grid
@@ -21,11 +21,11 @@ from llathe.backends.gpu.tuning import Tuning
 from llathe.backends.gpu.weights import MatrixPart
 from llathe.backends.program import KV_BYTES_PER_VALUE
 from llathe.formats.tensor import F16, TensorType
+from llathe.frozen import Frozen
 from llathe.graph import Cost, Rows
 
 
-@dataclass(frozen=True)
-class Launcher:
+class Launcher(Frozen):
     """`arguments` has all the activations that the stage may touch. Its rows are `rows`."""
 
     name: str
@@ -36,7 +36,6 @@ class Launcher:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
 class ByRow(Launcher):
     """`workgroups` for each of a row's `heads`."""
 
@@ -49,7 +48,6 @@ class ByRow(Launcher):
         yield Launch(self.name, self.shader, self.arguments, grid)
 
 
-@dataclass(frozen=True)
 class BySequence(ByRow):
     """`workgroups` for each of a sequence's `heads`."""
 
@@ -61,7 +59,6 @@ class BySequence(ByRow):
         yield Launch(self.name, self.shader, self.arguments, grid, *work)
 
 
-@dataclass(frozen=True)
 class Once(Launcher):
     """One workgroup for all rows."""
 
@@ -71,7 +68,6 @@ class Once(Launcher):
         yield Launch(self.name, self.shader, self.arguments, (min(1, step.rows[self.rows]), 1, 1))
 
 
-@dataclass(frozen=True)
 class Shortlist(Launcher):
     def launches(self, step: Step, tuning: Tuning) -> Iterator[Launch]:
         grid = (int(step.shortlisted), step.rows[self.rows], 1)
@@ -87,7 +83,6 @@ class Stack(NamedTuple):
     sharing: int
 
 
-@dataclass(frozen=True)
 class Matmul(Launcher):
     """Applies an RMS norm first if it has a `norm_weight`, and rounds its input if `int8`.
 
@@ -144,7 +139,6 @@ class Matmul(Launcher):
         yield Launch(self.name, shader, arguments, grid, *cost, operands, problem)
 
 
-@dataclass(frozen=True)
 class CopyPages(Launcher):
     layer: LayerCache
 
@@ -156,7 +150,6 @@ class CopyPages(Launcher):
             yield Launch(self.name, Shader.of("copy_pages"), arguments, grid)
 
 
-@dataclass(frozen=True)
 class Attend(Launcher):
     """Its flash tasks are in `section`, and its split-KV ones in the next."""
 

@@ -1,7 +1,6 @@
 """Buffers that grow as they are needed: activations, scratch space and the KV cache."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import wgpu
@@ -67,7 +66,6 @@ class Columns(NamedTuple):
         return self._replace(start=self.start + columns)
 
 
-@dataclass(frozen=True, eq=False)
 class Slotted(Buffer):
     """A buffer with a row for each of a token's `slots`: its experts, or its heads."""
 

@@ -10,7 +10,6 @@ import math
 import re
 import struct
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import Any, get_args
 import jinja2
 
 from llathe.formats.tensor import CODEBOOK_TYPES, TensorType
+from llathe.frozen import Frozen
 from llathe.graph import Gate
 from llathe.graph.experts import GATE_LIMIT, GATE_SLOPE
 from llathe.graph.recurrence import UNIT_NORM_EPSILON
@@ -65,8 +65,7 @@ ROW_SECTIONS = {"tokens": Section.TOKENS, "outputs": Section.OUTPUTS}
 """The section that has an entry for each of a buffer's rows."""
 
 
-@dataclass(frozen=True)
-class Shader:
+class Shader(Frozen):
     """A template and its constants. Sizes are not among those, so that layers share pipelines."""
 
     name: str

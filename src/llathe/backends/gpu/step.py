@@ -28,7 +28,6 @@ SPLIT_TOKENS = 32
 MOST_TASKS = 2**13
 
 
-@dataclass(frozen=True)
 class ChunkedShape(AttentionShape):
     """Attention's shape, and the sizes that follow from heads in chunks of eight columns.
 

@@ -1,6 +1,5 @@
 """Matrices on the device, as quantized as in their file, with the words of 32 rows interleaved."""
 
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from llathe.backends.gpu.device import Device
 from llathe.backends.gpu.shader import CODEBOOK_BYTES, PANEL, ceil_div
 from llathe.formats.codebooks import codebook
 from llathe.formats.tensor import CODEBOOK_TYPES, Q3_K, Q6_K, Bytes, Tensor, TensorType
+from llathe.frozen import Frozen
 
 CHUNK_BYTES = 2**22
 """What is read and packed at once."""
@@ -36,8 +36,7 @@ class MatrixPart(NamedTuple):
         return 4 * self.quads * 32 * self.runs
 
 
-@dataclass(frozen=True)
-class StackedMatrix:
+class StackedMatrix(Frozen):
     """Tensors of one type and width, one under the other. If `gated`, two rows of each in turn.
 
     Stacks have `panels_each` for each of their matrices, which no two parts share.

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import starmap
 from typing import Any, Protocol
 
@@ -13,6 +12,7 @@ from llathe.chat.formats.call import Call
 from llathe.chat.formats.literals import as_json, inside_string, literal_json
 from llathe.chat.formats.parameters import Parameter, Tool, json_type
 from llathe.chat.formats.reader import MismatchError, Reader, Reading
+from llathe.frozen import Frozen
 from llathe.text import Tokenizer
 from llathe.text.grammars import lark
 from llathe.text.grammars.lark import Piece
@@ -41,8 +41,7 @@ class Notation(Protocol):
     def grammar(self, tokenizer: Tokenizer, tool: Tool) -> Piece: ...
 
 
-@dataclass(frozen=True)
-class JsonArguments:
+class JsonArguments(Frozen):
     """`{"city": "Oslo"}`"""
 
     def read(self, reader: Reader, call: Call) -> Reading[None]:
@@ -57,8 +56,7 @@ class JsonArguments:
         return lark.json_value(tool.schema)
 
 
-@dataclass(frozen=True)
-class JsonCall:
+class JsonCall(Frozen):
     """`{"name": "weather", "arguments": {"city": "Oslo"}}`, with the arguments under `key`.
 
     It is read with its keys in any order, and with arguments that are absent or are JSON text.
@@ -134,8 +132,7 @@ class JsonCall:
         yield from reader.skip("}")
 
 
-@dataclass(frozen=True)
-class LiteralArguments:
+class LiteralArguments(Frozen):
     """`(city="Oslo", days=2)`, as in Python, or the like with other punctuation.
 
     `quote` is a tag that encloses strings. With `sorts`, the family writes its keys in order.
@@ -214,8 +211,7 @@ class LiteralArguments:
         return ends
 
 
-@dataclass(frozen=True)
-class TaggedArguments:
+class TaggedArguments(Frozen):
     """`<parameter=city>Oslo</parameter>` for each argument, and then `close`.
 
     Strings are bare, so types come from the schema. `padding` goes around each value. A grammar

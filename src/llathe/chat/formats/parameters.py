@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from llathe.chat.formats.literals import as_json
 from llathe.chat.tool_choice import ToolError
+from llathe.frozen import Frozen
 from llathe.text.grammars.schema import Schema
 
 Json = Mapping[str, Any]
@@ -23,8 +24,7 @@ _RELATIONS = (
 _MOST_BRANCHES = 256
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(Frozen):
     """One argument's schema, with the JSON `types` that it names.
 
     It is `free` if any text is a valid value. If it takes only certain strings, they are `choices`.
@@ -36,8 +36,7 @@ class Parameter:
     choices: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Tool:
+class Tool(Frozen):
     """A tool that the reply may call."""
 
     name: str

@@ -6,17 +6,17 @@ grammar.
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, is_dataclass
+from dataclasses import astuple, is_dataclass
 
 from llathe.chat.formats.arguments import JsonCall, Notation, Values
 from llathe.chat.formats.reader import TAG
+from llathe.frozen import Frozen
 from llathe.text.tags import END_THINK, THINK
 
 PLACEHOLDER = re.compile(r"(\{name\}|\{id\}|\{index\})")
 
 
-@dataclass(frozen=True)
-class Calls:
+class Calls(Frozen):
     """One way to write calls: `trigger`, `opening`, the calls, and `closing`.
 
     A call is its `head`, its `arguments` and its `tail`. The head may hold `{name}`, an `{id}` that
@@ -30,7 +30,7 @@ class Calls:
     trigger: str
     opening: str = ""
     head: str = ""
-    arguments: Notation = JsonCall()  # noqa: RUF009
+    arguments: Notation = JsonCall()
     tail: str = ""
     separator: str = ""
     closing: str = ""
@@ -50,8 +50,7 @@ class Calls:
         return self.gap.join(self.trigger + self.opening + x + self.closing for x in blocks)
 
 
-@dataclass(frozen=True)
-class ReasoningTags:
+class ReasoningTags(Frozen):
     """The texts that `open` and `close` reasoning. `resume` comes between it and what follows.
 
     If it is `interleaved`, a call may end it, and it may come after part of the answer.
@@ -63,8 +62,7 @@ class ReasoningTags:
     interleaved: bool = False
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(Frozen):
     """How a family writes a reply. `variants` are other ways in which its models write calls.
 
     `answer` opens the text for the user, and `ignored` is framing that may come anywhere in it.

@@ -1,14 +1,14 @@
 """Stop conditions for code completion: llama.cpp's `n_indent` and `t_max_predict_ms`."""
 
 import re
-from dataclasses import dataclass
+
+from llathe.frozen import Frozen
 
 _LINE_START = re.compile(r"\n([ \t]*)(?=[^ \t\r\n])")
 _OPEN_LINE = re.compile(r"\n[ \t]*\Z")
 
 
-@dataclass(frozen=True)
-class LineLimits:
+class LineLimits(Frozen):
     """When an answer ends at a line break. Zero is no limit.
 
     It ends at a line, other than the first or a blank one, that has fewer than `indent` spaces or

@@ -2,9 +2,10 @@
 
 import codecs
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
+from llathe.frozen import Frozen
 from llathe.text import Tokenizer
 
 # A character has at most this many bytes after its first.
@@ -13,8 +14,7 @@ _CONTINUATION_BYTES = 3
 _RECENT_BYTES = 256
 
 
-@dataclass(frozen=True)
-class ReasoningMarks:
+class ReasoningMarks(Frozen):
     """The token sequences around a model's reasoning, and whether the prompt has `opened` it.
 
     Reasoning is the start of a reply. If it is `interleaved`, it may also come later, with a new
@@ -28,8 +28,7 @@ class ReasoningMarks:
     exits: Sequence[Sequence[int]] = ()
 
 
-@dataclass(frozen=True)
-class ReasoningBudget:
+class ReasoningBudget(Frozen):
     """How far one answer has got. Marks are found by their text, however tokens divide it."""
 
     marks: ReasoningMarks

@@ -1,20 +1,19 @@
 """Finds the draft model or the prediction head that `load`'s arguments ask for."""
 
 import os
-from dataclasses import dataclass
 
 from llathe import models
 from llathe.engine.options import whole_number
 from llathe.engine.speculation.draft_model import check_vocabulary
 from llathe.errors import ModelError, RequestError
 from llathe.formats.checkpoint import PREDICTION_HEAD_NOTE, Checkpoint
+from llathe.frozen import Frozen
 from llathe.graph import Graph
 from llathe.models.prediction_head import build_head, has_head, is_only_a_head
 from llathe.text import Tokenizer, load_tokenizer
 
 
-@dataclass(frozen=True)
-class Drafter:
+class Drafter(Frozen):
     """A draft model's or a head's graph, and the bytes of weights that it adds to the model's."""
 
     graph: Graph
@@ -24,8 +23,7 @@ class Drafter:
     """For a head: the model's graph, which now also gives its hidden rows."""
 
 
-@dataclass(frozen=True)
-class Drafting:
+class Drafting(Frozen):
     """`load`'s arguments `draft` and `draft_max`."""
 
     source: str | os.PathLike[str] | None = None

@@ -1,7 +1,6 @@
 """Quantization mixes such as Q4_K_M: the type of each tensor, by llama-quantize's rules."""
 
 import re
-from dataclasses import dataclass
 
 from llathe.errors import RequestError
 from llathe.formats.checkpoint import Checkpoint
@@ -20,6 +19,7 @@ from llathe.formats.tensor import (
     Tensor,
     TensorType,
 )
+from llathe.frozen import Frozen
 
 KEPT = re.compile(
     r"(_norm|^position_embd|^token_types|^per_layer_model_proj|\.ffn_gate_inp(_shexp)?"
@@ -33,8 +33,7 @@ FALLBACKS = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
 """For rows that do not divide into a type's blocks. The last resort is F16."""
 
 
-@dataclass(frozen=True)
-class Mix:
+class Mix(Frozen):
     """A mix's tensor types: `usual` for most matrices, and `output` for the LM head."""
 
     file_type: int

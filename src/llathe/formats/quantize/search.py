@@ -7,10 +7,10 @@ in a shared unit, so a fit in real numbers would lose much of its gain to roundi
 A lane is a sub-block: all of them search at once, and nothing is summed across lanes.
 """
 
-from dataclasses import dataclass
 from functools import reduce
 
 from llathe.formats.tensor import LARGEST_HALF
+from llathe.frozen import Frozen
 from llathe.jit import (
     Pointer,
     Value,
@@ -33,8 +33,7 @@ from llathe.jit import (
 SUPER_BLOCK = 256
 
 
-@dataclass(frozen=True)
-class Scales:
+class Scales(Frozen):
     """A scale for each sub-block, each a whole multiple of the super-block's F16 `unit`."""
 
     unit: Value

@@ -5,12 +5,13 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ray import serve
 from starlette.types import Message, Scope
 
 from llathe.engine.status import Status
+from llathe.frozen import Frozen
 from llathe.server.access_log import AccessRecord
 from llathe.server.allocator import limit_free_memory
 from llathe.server.app import create_api, paths_of
@@ -28,8 +29,7 @@ Chunk = tuple[list[Message], AccessRecord | None]
 """Some of a response's ASGI messages. The last chunk also has the record for the access log."""
 
 
-@dataclass(frozen=True)
-class ReplicaReport:
+class ReplicaReport(Frozen):
     """A replica's state, for the front. `notes` are its start-up messages."""
 
     replica: str

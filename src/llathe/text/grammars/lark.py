@@ -10,10 +10,11 @@ token or by the end: before text, use `until`.
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import count
 from typing import Any
 
+from llathe.frozen import Frozen
 from llathe.text.checks import check_text
 from llathe.text.grammars.schema import Schema
 from llathe.text.tokenizer import Tokenizer
@@ -24,8 +25,7 @@ NO_FORCING = '%llguidance {"no_forcing": true}'
 _numbers = count()
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(Frozen):
     """A Lark expression, with the rules that it names: each a line of Lark, or a schema."""
 
     expression: str

@@ -1,18 +1,18 @@
 """How large a constraint may be, and how long it may take to compile."""
 
 import time
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from typing import Any
 
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 
 
 def _limit(default: float, unit: str) -> Any:
     return field(default=default, metadata={"unit": unit})
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Frozen):
     """Each bounds one request's constraint, with all the schemas in it."""
 
     characters: int = _limit(2_000_000, "characters")

@@ -6,11 +6,12 @@ A rewritten keyword may allow less than it did, but never more: what cannot be k
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from llathe.errors import RequestError
+from llathe.frozen import Frozen
 from llathe.text.grammars.documents import TYPES, Document, read_keywords
 from llathe.text.grammars.limits import Budget
 from llathe.text.grammars.numbers import (
@@ -48,8 +49,7 @@ _KEYWORDS = frozenset(
 """Those that constrain a value. All others are annotations."""
 
 
-@dataclass(frozen=True)
-class _Place:
+class _Place(Frozen):
     pointer: str = "#"
     depth: int = 0
     merged: bool = False

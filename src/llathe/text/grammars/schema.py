@@ -1,11 +1,11 @@
 """A JSON schema with the terms on which it is enforced."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from llathe.frozen import Frozen
 
-@dataclass(frozen=True)
-class Schema:
+
+class Schema(Frozen):
     """A value for the option `json_schema` that says more than a bare schema can."""
 
     value: Any

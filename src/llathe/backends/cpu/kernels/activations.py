@@ -7,9 +7,9 @@ in any batch.
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import reduce
 
+from llathe.frozen import Frozen
 from llathe.jit import (
     Pointer,
     Type,
@@ -30,8 +30,7 @@ SLACK_BYTES = 2**14
 """Readable memory that must follow: `smmla` reads 2 tokens and AMX 16, however few are left."""
 
 
-@dataclass(frozen=True)
-class Activations:
+class Activations(Frozen):
     """The format of one block of one token's activations.
 
     A block is `size` f32, or BF16 as u16; or `size` codes, their f32 scale, and their sums.
@@ -121,7 +120,6 @@ class Activations:
         return block.view(u8)[self._values_bytes].view(f32)
 
 
-@dataclass(frozen=True)
 class RunActivations(Activations):
     """8-bit activations with two i16 sums, times `sum_factor` and wrapped, for each run in a part.
 
@@ -147,7 +145,6 @@ class RunActivations(Activations):
         return 2 * self.parts * math.ceil(self.size // self.parts / self.run)
 
 
-@dataclass(frozen=True)
 class PairedActivations(Activations):
     """8-bit activations with an i16 factor for each pair of codes, stored after the codes.
 

@@ -12,7 +12,6 @@ share their keys. Scores are in units of log2, which spares the exponential a mu
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +19,7 @@ from llathe.backends.cpu.kernels.arithmetic.base import broadcasts
 from llathe.backends.cpu.kernels.arithmetic.floats import outer_product
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE, STRIP, HeadPage
 from llathe.backends.cpu.kernels.rows import Normalization, stride_of
+from llathe.frozen import Frozen
 from llathe.jit import (
     CACHE_LINE,
     LOG2_E,
@@ -69,8 +69,7 @@ LOWEST = -3e38
 """The largest score of no keys. It is finite, so that differences of it are not NaN."""
 
 
-@dataclass(frozen=True)
-class Heads:
+class Heads(Frozen):
     """An attention layer's shape: `group` query heads share each of `kv_heads` (GQA)."""
 
     kv_heads: int
@@ -99,8 +98,7 @@ class Heads:
         return result[self.page.padded_size + SUMS]
 
 
-@dataclass(frozen=True)
-class Rotation:
+class Rotation(Frozen):
     """RoPE on the first `pairs` pairs of a head's columns."""
 
     pairs: int

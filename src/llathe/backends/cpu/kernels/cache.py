@@ -6,9 +6,9 @@ vector, with nothing to add across lanes, and a head's page is read from its sta
 """
 
 import math
-from dataclasses import dataclass
 
 from llathe.formats.tensor import LARGEST_BFLOAT, LARGEST_HALF
+from llathe.frozen import Frozen
 from llathe.graph import Attention
 from llathe.jit import (
     CACHE_LINE,
@@ -40,8 +40,7 @@ segments, and short enough that one head at 8,192 positions is work for 64 threa
 STRIP = 32
 
 
-@dataclass(frozen=True)
-class HeadPage:
+class HeadPage(Frozen):
     """One KV head's part of a page.
 
     Keys, then values; for q8_0, then a half-float scale for each 32 columns of each. With a

@@ -5,10 +5,9 @@ the matmul expands in its epilogue, before any activation. All adapters' ranks l
 groups, and a row skips the groups of those that it does not use.
 """
 
-from dataclasses import dataclass
-
 from llathe.backends.cpu.kernels.layouts import panel_rows
 from llathe.backends.cpu.kernels.rows import WIDE, Normalization, stride_of
+from llathe.frozen import Frozen
 from llathe.jit import (
     CACHE_LINE,
     Index,
@@ -37,8 +36,7 @@ CELL = 2 * GROUP_RANKS
 """Floats that `shrink` leaves for a group: its ranks' values, and then the row's scale for it."""
 
 
-@dataclass(frozen=True)
-class LowRank:
+class LowRank(Frozen):
     """The updates of a matmul: `groups` of ranks for each of its `matrices`, stored as `stored`."""
 
     matrices: int

@@ -1,11 +1,11 @@
 """Addressing of a matmul's weights and activations, which are cut into slices of columns."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from llathe.backends.cpu.kernels.arithmetic.base import Arithmetic, Block, Unpacked
 from llathe.backends.cpu.kernels.layouts import GROUPS, panel_rows
+from llathe.frozen import Frozen
 from llathe.jit import Index, Pointer, Value, constant, f32, loop, tier, u8
 
 Finish = Callable[[Value, Value, Pointer], None]
@@ -32,8 +32,7 @@ class GemmSlice(NamedTuple):
     need, to prefetch."""
 
 
-@dataclass(frozen=True)
-class Operands:
+class Operands(Frozen):
     """A matmul's inputs: two streams of `pairs` weight panels each, and prepared activations."""
 
     arithmetic: Arithmetic

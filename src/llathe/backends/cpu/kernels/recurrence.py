@@ -7,10 +7,10 @@ that work, and so a snapshot needs no copy.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from llathe.backends.cpu.kernels.rows import WIDE, Normalization, activate, stride_of
+from llathe.frozen import Frozen
 from llathe.graph.recurrence import UNIT_NORM_EPSILON
 from llathe.jit import (
     CACHE_LINE,
@@ -131,8 +131,7 @@ def convolve(
             convolution.apply(token, own, out[block.first_row + token, head * size], lambda y: y)
 
 
-@dataclass(frozen=True)
-class ScanShape:
+class ScanShape(Frozen):
     """A Gated DeltaNet's sizes if it has a `norm`, and otherwise Mamba-2's."""
 
     channels: int

@@ -5,11 +5,11 @@ tokens are neighbouring rows of one matmul.
 """
 
 import math
-from dataclasses import dataclass
 
 from llathe.backends.cpu.kernels.grouped_matmul import Group
 from llathe.backends.cpu.kernels.layouts import panel_rows
 from llathe.backends.cpu.kernels.rows import WIDE, row_parts, stride_of
+from llathe.frozen import Frozen
 from llathe.graph import Router
 from llathe.jit import (
     LOG2_E,
@@ -40,8 +40,7 @@ OUT, FIRST = -(2**31), 2**31 - 1
 """The ranks of an expert that cannot be chosen, and of NaN. Every number's lies between them."""
 
 
-@dataclass(frozen=True)
-class Routing:
+class Routing(Frozen):
     """A `Router` for so many `experts`, without its arrays, so that layers share a kernel."""
 
     experts: int

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import assert_never
 
 from llathe.backends.cpu.kernels.activations import Activations
+from llathe.frozen import Frozen
 from llathe.graph import Gate
 from llathe.graph.experts import GATE_LIMIT, GATE_SLOPE
 from llathe.jit import (
@@ -77,8 +77,7 @@ def gated_product(activation: Gate | None, gate: Value, up: Value) -> Value:
     return activate(activation, gate) * up
 
 
-@dataclass(frozen=True)
-class Normalization:
+class Normalization(Frozen):
     """RMSNorm over `size` columns, or LayerNorm if `centered`. Its weight spans `groups` such."""
 
     size: int

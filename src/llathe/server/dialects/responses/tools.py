@@ -6,10 +6,10 @@ function of one string.
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, cast
 
 from llathe.chat import AllowedTools, NamedTool, ToolChoice
+from llathe.frozen import Frozen
 from llathe.server.bodies import Json
 from llathe.server.dialects.translation import function_tool, leave_out_built_in
 from llathe.server.errors import invalid
@@ -22,8 +22,7 @@ _ONE_STRING = {
 }
 
 
-@dataclass(frozen=True)
-class Tool:
+class Tool(Frozen):
     """A tool as the client names it, and the `function` that the model is shown."""
 
     name: str

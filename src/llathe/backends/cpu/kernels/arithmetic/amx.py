@@ -1,6 +1,6 @@
 """The operand formats of the Intel AMX microkernels. `amx_gemm` has their loops."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from llathe.backends.cpu.kernels.activations import Activations
 from llathe.backends.cpu.kernels.arithmetic.arm import SignedBytes
@@ -13,7 +13,6 @@ from llathe.jit import CACHE_LINE, TILE_HEIGHT, Tier, Value, even_and_odd, i8
 DIGIT_BITS = 7
 
 
-@dataclass(frozen=True)
 class AmxBf16(Vdpbf16ps):
     """AMX-BF16 (`tdpbf16ps`), for any number of tokens."""
 
@@ -24,7 +23,6 @@ class AmxBf16(Vdpbf16ps):
         return 0
 
 
-@dataclass(frozen=True)
 class AmxInt8(Vnni):
     """AMX-INT8 for prompts, and VNNI for a few tokens. Both give the same integers."""
 
@@ -38,7 +36,6 @@ class AmxInt8(Vnni):
         return AmxDigits(self.layout, self.activations)
 
 
-@dataclass(frozen=True)
 class AmxDigits(SignedBytes):
     """AMX-INT8's weight operand: integers that share one scale, as one or two i8 digits.
 

@@ -1,7 +1,7 @@
 """Integer microkernels for Arm NEON, whose byte multiplies take both operands as signed."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
@@ -49,7 +49,6 @@ BIAS = 1.5 * 2**23
 """Floats near this are 1 apart: adding an i32 of under 2**22 to its bits adds it to its value."""
 
 
-@dataclass(frozen=True)
 class SignedBytes(Integers):
     """Signed 8-bit codes times 8-bit activations, four products a lane, summed in 32 bits."""
 
@@ -68,7 +67,6 @@ class SignedBytes(Integers):
         return add_signed_quads(run, weights, activations)
 
 
-@dataclass(frozen=True)
 class Smlal(SignedBytes):
     """Plain NEON (`smlal`): each byte lane accumulates its own products in 16 bits."""
 
@@ -93,7 +91,6 @@ class Smlal(SignedBytes):
         return super().widen(pairs[0::2] + pairs[1::2], factor)
 
 
-@dataclass(frozen=True)
 class Sdot(SignedBytes):
     """Arm's dotprod (`sdot`), with as little else as can be in the vector pipelines.
 
@@ -240,7 +237,6 @@ def _scale(row: Unpacked, index: int) -> Value:
     return row.scales.at(index % row.scales.length)
 
 
-@dataclass(frozen=True)
 class Smmla(Sdot):
     """Arm's i8mm (`smmla`): 2 rows by 2 tokens over 8 columns, twice `sdot`'s products.
 

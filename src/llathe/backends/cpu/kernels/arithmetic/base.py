@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from llathe.backends.cpu.kernels.activations import Activations
 from llathe.backends.cpu.kernels.layouts import GROUPS
+from llathe.frozen import Frozen
 from llathe.jit import Index, Pointer, Registers, Tier, Value, i16, i32, loop, tier, u8
 
 WIDEST_TILE = 8
@@ -24,8 +24,7 @@ class TileShape(NamedTuple):
     tokens: int
 
 
-@dataclass(frozen=True, eq=False)
-class Stretched:
+class Stretched(Frozen, eq=False):
     """Step `place` of a block's `stretch`th stretch, where each has `length` steps.
 
     Unpacking differs from place to place, so only the stretch can be left to run time.
@@ -81,8 +80,7 @@ def in_registers(totals: Totals) -> Iterator[Registers]:
         place.store(total[cell])
 
 
-@dataclass(frozen=True)
-class Arithmetic(ABC):
+class Arithmetic(Frozen, ABC):
     """A matmul microkernel for one weight `layout`: how to unpack blocks and accumulate them."""
 
     layout: type[Any]
@@ -130,7 +128,7 @@ class Arithmetic(ABC):
         """
         return self.pairs_loads or self.multiplies_from_memory(tier)
 
-    def order_totals(self, totals: Pointer, tokens: Index) -> None:  # noqa: B027
+    def order_totals(self, totals: Pointer, tokens: Index) -> None:
         """Make finished `totals` [tokens, panel rows], if `accumulate` keeps another order."""
 
     def cell_registers(self, tier: Tier) -> int:

@@ -1,7 +1,6 @@
 """Floating-point microkernels, with f32 accumulators that stay in registers across blocks."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
 
@@ -58,7 +57,6 @@ def outer_product(
         total[v, s] = pin(add(total[v, s], left[v](), right[s]()))
 
 
-@dataclass(frozen=True)
 class Fma(Arithmetic):
     """f32 multiply-adds: weights are dequantized in registers, and activations stay f32."""
 
@@ -108,7 +106,6 @@ class Fma(Arithmetic):
                         outer_product(total, weights, [partial(x, step) for x in inputs], self.add)
 
 
-@dataclass(frozen=True)
 class Vdpbf16ps(Fma):
     """AVX-512 BF16: BF16 weights times activations that are rounded to BF16."""
 

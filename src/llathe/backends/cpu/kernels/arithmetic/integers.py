@@ -4,7 +4,6 @@ import math
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
 from typing import Any, ClassVar, NamedTuple
@@ -86,7 +85,6 @@ def _on_stack(vectors: Vectors | None) -> Vectors | None:
     return Vectors(vectors.length, lambda index: memory[index].load())
 
 
-@dataclass(frozen=True)
 class Integers(Arithmetic):
     """Quantized weights times quantized activations. A subclass supplies the instruction.
 

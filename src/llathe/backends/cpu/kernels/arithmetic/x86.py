@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from llathe.backends.cpu.kernels.activations import Activations, PairedActivations, RunActivations
 from llathe.backends.cpu.kernels.arithmetic.base import WIDEST_TILE, TileShape, broadcasts
@@ -34,7 +34,6 @@ _WITH_PRODUCTS = 1 + GROUPS
 """An activation, and its product with each group. With fewer, LLVM spills sums to make room."""
 
 
-@dataclass(frozen=True)
 class _Unfused(Integers):
     """A multiply whose products need a register, and an addition of their own."""
 
@@ -67,7 +66,6 @@ class _Unfused(Integers):
         return TileShape(panels, 3) if self.activation_type == i8 else None
 
 
-@dataclass(frozen=True)
 class Vpmaddubsw(_Unfused):
     """AVX2's `vpmaddubsw`: codes of up to 6 bits times 8-bit activations, summed in 16 bits."""
 
@@ -91,7 +89,6 @@ class Vpmaddubsw(_Unfused):
         return dot_pairs(run, constant(run.type, 1) if factor is None else factor)
 
 
-@dataclass(frozen=True)
 class WrappingVpmaddubsw(Vpmaddubsw):
     """`vpmaddubsw` for codes with a zero in their middle. An offset makes signed ones unsigned.
 
@@ -126,7 +123,6 @@ class WrappingVpmaddubsw(Vpmaddubsw):
         return self.activations.sums(token).view(u32)[run].load().broadcast(tier().lanes).view(i16)
 
 
-@dataclass(frozen=True)
 class Vpmaddwd(_Unfused):
     """AVX2's `vpmaddwd`, or its portable form: any codes times 16-bit activations.
 
@@ -156,7 +152,6 @@ class Vpmaddwd(_Unfused):
         return TileShape(2, 2) if self.multiplies_from_memory(tier) else super().long_tile(tier)
 
 
-@dataclass(frozen=True)
 class Vnni(Integers):
     """VNNI (`vpdpbusd`): any codes times 8-bit activations, summed in 32 bits."""
 
@@ -190,7 +185,6 @@ class Vnni(Integers):
         return WIDEST_TILE if self.holds_totals(tier) else super().single_tile(tier)
 
 
-@dataclass(frozen=True)
 class ScaledVpmaddubsw(Vnni):
     """`vpmaddubsw` for 8-bit codes and 8-bit activations, on processors without VNNI.
 
