@@ -1,6 +1,7 @@
 """Kernels for other processors and systems: they link, and use the right instructions."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -38,6 +39,8 @@ from llathe.backends.cpu.kernels.codebook_layout import CodebookLayout
 from llathe.backends.cpu.kernels.packing import embed, pack
 from llathe.backends.cpu.kernels.weight_types import LAYOUTS
 from llathe.backends.cpu.launchers import Matmul
+from llathe.backends.cpu.self_test import portable_tier
+from llathe.backends.cpu.tiers import EVERY_KIND
 from llathe.backends.program import KV_BYTES_PER_VALUE
 from llathe.formats.adapted import Update, adapted
 from llathe.formats.quantize.encoders import encode
@@ -130,6 +133,13 @@ def test_a_weight_types_kernels(tier, system, type):
     check(pack.specialize(tier, layout=layout), system)
     lookup = embed.specialize(tier, layout=layout, blocks=4, scale=1.0)
     check(lookup, system, large_frame=decodes_to_stack)
+
+
+@pytest.mark.parametrize(("tier", "system", "type"), cases([x.type for x in EVERY_KIND]))
+def test_the_self_tests_unoptimized_kernels(tier, system, type):
+    tier = replace(portable_tier(find_tier(tier)), architecture=find_tier(tier).architecture)
+    check(matmul_kernel(tier, type, 1), system, large_frame=True)
+    check(worker.serve.specialize(tier), system)
 
 
 @pytest.mark.parametrize(("tier", "system", "kv"), cases(KV_BYTES_PER_VALUE))

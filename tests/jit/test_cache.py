@@ -1,6 +1,7 @@
 """The object cache, seen from fresh processes, and the choice of a tier."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import llathe
+from llathe.jit.variants import KERNEL_FOLDERS
 
 PROGRAM = """
 import numpy as np
@@ -56,6 +58,19 @@ def test_a_change_outside_the_kernels_folder_is_noticed(run, tmp_path, kernel, h
     for answer in ("42", "430"):  # Python's own cache goes by size, within a second.
         (tmp_path / f"{helper}.py").write_text(f"ANSWER = {answer}")
         assert run(source=f"import {kernel.replace('/', '.')}") == ["traced", answer]
+
+
+def test_llathes_own_kernels_import_only_what_their_key_covers():
+    package = Path(llathe.__file__).parent
+    kernels = [x for x in package.rglob("*.py") if re.search("^@kernel", x.read_text(), re.M)]
+    names = [".".join(x.relative_to(package.parent).with_suffix("").parts) for x in kernels]
+    code = f"import sys, {', '.join(names)}; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    covered = tuple(".".join(x.relative_to(package.parent).parts) for x in KERNEL_FOLDERS)
+    others = {
+        name for name in modules if name.startswith("llathe.") and not name.startswith(covered)
+    }
+    assert others == {"llathe.atomic", "llathe.engine", "llathe.errors", "llathe.frozen"}
 
 
 def test_code_is_never_stored_under_a_later_source(run):

@@ -41,6 +41,18 @@ def test_kernels_are_compiled_side_by_side_and_once(writers):
     assert [result(variant) for variant in variants] == list(range(9)) and len(traces) == 9
 
 
+def test_a_kernel_that_is_compiled_elsewhere_while_it_waits_is_not_compiled_again(writers):
+    traces = []
+
+    def traced():
+        traces.append(True)
+        if len(traces) == 1:
+            assert result(variants[1]) == 1
+
+    compile_all(variants := writers(2, traced), cores=1)
+    assert len(traces) == 2
+
+
 def test_the_caller_compiles_alone_if_no_thread_can_start(writers, monkeypatch, tmp_path):
     def refuse(thread):
         raise RuntimeError("can't start new thread")

@@ -104,12 +104,8 @@ def _compile(source: str, tier: Tier, triple: str, *, assembly: bool) -> bytes:
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = triple, str(machine.target_data)
     module.verify()
-    # Kernels are already unrolled and vectorized the way that their authors measured.
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_unrolling = options.loop_interleaving = False
-    options.loop_vectorization = options.slp_vectorization = False
-    builder = llvm.create_pass_builder(machine, options)
-    _unlocked("LLVMPY_RunNewModulePassManager")(builder.getModulePassManager(), module, builder)
+    if tier.optimized:
+        _optimize(module, machine)
     with ffi.OutputString() as error:
         emit = _unlocked("LLVMPY_TargetMachineEmitToMemory")
         if not (buffer := emit(machine, module, int(not assembly), error)):
@@ -119,6 +115,15 @@ def _compile(source: str, tier: Tier, triple: str, *, assembly: bool) -> bytes:
         return ctypes.string_at(start, size)
     finally:
         ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+def _optimize(module: Any, machine: Any) -> None:
+    # Kernels are already unrolled and vectorized the way that their authors measured.
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = options.loop_interleaving = False
+    options.loop_vectorization = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, options)
+    _unlocked("LLVMPY_RunNewModulePassManager")(builder.getModulePassManager(), module, builder)
 
 
 @cache
@@ -142,6 +147,7 @@ def _new_machine(triple: str, cpu: str = "", features: str = "") -> Any:
     # The default code model is also what makes llvmlite emit ELF on Windows, where LLVM's loader
     # of COFF objects is unreliable.
     target = llvm.Target.from_triple(triple)
+    # Unoptimized kernels would compile quicker still with opt=0, but that aborts on Arm.
     return target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
 

@@ -53,8 +53,10 @@ MOST_COMPILERS = 4
 
 _HERE = Path(__file__).absolute()
 _PACKAGE = _HERE.parents[1]
-_BACKENDS_AND_BELOW = ("backends", "plan", "graph", "formats", "jit")
-"""Imports point down the layers, so nothing else can shape a back end's kernel."""
+KERNEL_FOLDERS = [
+    _PACKAGE / name for name in ("engine/sampling", "backends", "plan", "graph", "formats", "jit")
+]
+"""llathe's own kernels, and all that they import. Every start hashes these, so they are few."""
 _PARAMETERS = "ptr %arguments, i64 %start, i64 %stop, ptr %scratch"
 _SIGNATURE = ctypes.CFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
@@ -197,7 +199,8 @@ def compile_all(variants: Iterable[Variant], cores: int) -> None:
                 variant = waiting.popleft()
             except IndexError:  # Another thread took the last.
                 return
-            _compile(variant)
+            if not _cached_address(variant):  # Another process may have compiled it by now.
+                _compile(variant)
 
     def assist() -> None:
         with suppress(Exception):  # It is raised again when the kernel's address is asked for.
@@ -251,11 +254,9 @@ def _sources(function: Callable[..., None]) -> tuple[str, ...] | None:
     own = Path(inspect.getfile(function)).absolute()
     if not (_HERE.is_file() and own.is_file()):
         return None
-    if str(own).startswith(f"{_PACKAGE / 'backends'}{os.sep}"):
-        return tuple(digest(_PACKAGE / layer) for layer in _BACKENDS_AND_BELOW)
     if str(own).startswith(f"{_PACKAGE}{os.sep}"):
-        return (digest(_PACKAGE),)
-    return tuple(digest(source) for source in (_PACKAGE, *_program_of(own)))
+        return tuple(map(digest, KERNEL_FOLDERS))
+    return tuple(map(digest, (_PACKAGE, *_program_of(own))))
 
 
 def _program_of(file: Path) -> list[Path]:

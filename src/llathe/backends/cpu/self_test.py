@@ -10,6 +10,7 @@ on a long prompt.
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,7 +44,7 @@ WIDTH, HEAD_SIZE = 256, 64
 def verdict(tier: Tier, graph: Callable[[], Graph], tokens: int, compute: str = "auto") -> str:
     """Each program builds its own `graph`, so that they share threads but no packed weights."""
     settings = Settings(tokens, pages=1, compute=compute)
-    with CpuProgram(graph(), settings, tier.emulated(find_tier("generic")), threads=2) as host:
+    with CpuProgram(graph(), settings, portable_tier(tier), threads=2) as host:
         portable = _outputs(host, tokens, 1)
         print(STARTED, flush=True)
         _compile_side_by_side(graph(), settings, tier, tokens)
@@ -54,6 +55,11 @@ def verdict(tier: Tier, graph: Callable[[], Graph], tokens: int, compute: str = 
     if not np.array_equal(together, apart):
         return f"{tokens} tokens together give other bits than one at a time"
     return PASSED
+
+
+def portable_tier(tier: Tier) -> Tier:
+    """What `tier` is compared with. Its kernels run for far less time than they take to compile."""
+    return replace(tier.emulated(find_tier("generic")), optimized=False)
 
 
 def _compile_side_by_side(graph: Graph, settings: Settings, tier: Tier, tokens: int) -> None:
