@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -370,6 +371,20 @@ def test_info_says_which_longrope_factors_the_context_chooses(call, tmp_path):
 def test_info_writes_assembly(call, tmp_path):
     assert call(f"info MODEL --asm '{tmp_path / 'asm'}' --isa avx2")[0] == 0
     assert any("vfmadd" in file.read_text() for file in (tmp_path / "asm").glob("*.s"))
+
+
+def test_ctrl_c_is_recognized_behind_the_error_of_an_interrupted_wait(monkeypatch):
+    def wait(*_):
+        with (condition := threading.Condition()):
+            condition.release()  # As `Condition.wait` does before it guards against exceptions.
+            raise cause
+
+    monkeypatch.setattr("llathe.cli.main._dispatch", wait)
+    cause = KeyboardInterrupt
+    assert main(["bench"]) == 130
+    cause = ValueError
+    with pytest.raises(RuntimeError, match="un-acquired lock"):
+        main(["bench"])
 
 
 @posix

@@ -55,6 +55,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return int(ending.code or 0)
     except KeyboardInterrupt:
         return 130
+    except RuntimeError as error:
+        # Ctrl-C just as a wait for a thread begins leaves a lock released, and Python raises this.
+        if not isinstance(error.__context__, KeyboardInterrupt):
+            raise
+        return 130
     except BrokenPipeError:
         # The reader has left, and Python would complain when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
