@@ -1,5 +1,7 @@
 """Tokens that a step draws are those that a Sampler draws by itself."""
 
+import threading
+
 import numpy as np
 import pytest
 from support.tiny import write_tiny_gguf
@@ -23,6 +25,20 @@ def drawn_in_step(samplers, logits):
     )
     in_step.variant().run(epilogue.items, **dict(arguments))
     return step.take_tokens()
+
+
+def start_together(monkeypatch, engine, count):
+    """Hold the engine until it has `count` more jobs, or one might end before the next starts."""
+    start, receive, jobs, ready = engine.start, engine._receive, [], threading.Event()
+
+    def counted(job):
+        jobs.append(stream := start(job))
+        if len(jobs) == count:
+            ready.set()
+        return stream
+
+    monkeypatch.setattr(engine, "start", counted)
+    monkeypatch.setattr(engine, "_receive", lambda job: ready.wait(60) and receive(job))
 
 
 @pytest.mark.parametrize("size", [45, 64, 3001])
@@ -58,6 +74,7 @@ def test_a_batch_samples_in_its_steps_and_answers_as_single_requests_do(tmp_path
         alone = [model.generate(prompt, **options).tokens for prompt in prompts]
         in_python, draw = [], Sampler._draw
         monkeypatch.setattr(Sampler, "_draw", lambda *x: in_python.append(1) or draw(*x))
+        start_together(monkeypatch, model.engine, len(prompts))
         together = model.generate_many(prompts, speculate=False, **options)
     assert [x.tokens for x in together] == alone
     assert len(in_python) < 12 * len(prompts) / 2
@@ -77,6 +94,7 @@ def test_the_draws_of_a_step_that_failed_are_not_given_to_the_next(tmp_path, mon
         alone = model.generate([5], **options).tokens
     with llathe.load(tmp_path / "tiny.gguf", threads=2) as model:
         monkeypatch.setattr(in_step.StepSampler, "epilogue", failing)
+        start_together(monkeypatch, model.engine, 2)
         kept, lost = model.generate_many([[5], [6] * 9], errors="return", **options)
     assert isinstance(lost, MemoryError)
     assert kept.tokens == alone
