@@ -14,7 +14,8 @@ from typing import Any, ClassVar, NoReturn, dataclass_transform
 class Frozen:
     """Each subclass is a frozen dataclass, with `fields`, `replace` and `__post_init__` as usual.
 
-    With `eq=False` among its bases, it and its own subclasses are equal only to themselves.
+    It takes no decorator. With `eq=False` among its bases, it and its own subclasses are equal only
+    to themselves.
     """
 
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]

@@ -22,6 +22,8 @@ class Graph(Frozen):
     nodes: tuple[Node, ...]
     hidden: Node | None = None
 
+    __repr__ = object.__repr__  # A model has thousands of nodes.
+
     @classmethod
     def of(cls, logits: Node, hidden: Rows | None = None) -> "Graph":
         """The graph that computes `logits`, dropping unwanted rows as early as it can.
