@@ -14,7 +14,6 @@ from support.graphs import hybrid, mixture, transformer
 
 from llathe.backends import Settings, cpu
 from llathe.backends.cpu import CpuBackend, tiers
-from llathe.backends.cpu.kernels.attention import merge_pages
 from llathe.backends.cpu.tiers import STARTED, VERDICT, Sample
 from llathe.errors import LlatheError, ModelError
 from llathe.formats.tensor import Q4_0, Tensor
@@ -143,13 +142,13 @@ def test_a_model_loads_on_the_next_tier_if_its_matmul_crashes(child):
 
 
 @pytest.mark.parametrize("build", [transformer, mixture, hybrid])
-def test_a_decoding_step_is_compiled_during_the_test(monkeypatch, build):
+def test_all_but_the_matmuls_are_compiled_during_the_test(monkeypatch, build):
     ahead, arguments = [], (build(Q4_0), Settings(128, 1), best_tier())
     monkeypatch.setattr(cpu, "compile_all", lambda variants, cores: ahead.extend(variants))
     monkeypatch.setattr(compiler, "to_object", None)
-    CpuBackend(1)._compile_ahead(*arguments)
-    decoding = {x for name, x in cpu.variants(*arguments).items() if "-decode-" in name}
-    assert {variant.kernel for variant in decoding - set(ahead)} <= {merge_pages}
+    CpuBackend(2)._compile_ahead(*arguments)
+    names = {variant.kernel.function.__name__ for variant in ahead}
+    assert {"serve", "attend", "prepare"} <= names and not {"matmul", "grouped_matmul"} & names
 
 
 @staged

@@ -4,6 +4,7 @@ from functools import cached_property, partial
 
 from llathe.backends.cpu.kernels.cache import PAGE_SIZE
 from llathe.backends.cpu.kernels.worker import serve, shut_down
+from llathe.backends.cpu.launchers import GroupedMatmul, Matmul
 from llathe.backends.cpu.lowering import Lowering
 from llathe.backends.cpu.program import CpuProgram
 from llathe.backends.cpu.step import Step
@@ -53,14 +54,15 @@ class CpuBackend:
         return CpuProgram(graph, settings, self.tier, self.threads, host)
 
     def _compile_ahead(self, graph: Graph, settings: Settings, tier: Tier) -> None:
-        """Compile what a decoding step needs. A prompt needs most of it too."""
-        step, lowering = Step.sample(1, self.threads), Lowering(graph, settings, tier)
-        launchers = dict.fromkeys(call.launcher for call in lowering.calls)
-        launches = (launcher.launch(step) for launcher in launchers)
-        needed = dict.fromkeys(launch.variant for launch in launches if launch.items)
+        """Compile what any step needs, but for the matmuls: they are what is being tested, and
+        LLVM may abort on them.
+        """
+        step = Step.sample(1, self.threads)
+        launchers = dict.fromkeys(call.launcher for call in Lowering(graph, settings, tier).calls)
+        launches = [x.launch(step) for x in launchers if not isinstance(x, Matmul | GroupedMatmul)]
+        needed = [launch.variant for launch in launches if launch.items]
         workers = serve.specialize(tier), shut_down.specialize(tier)
-        # The test compiles the first matmul of each kind. Taken last, that may be cached by then.
-        compile_all([*workers, *reversed(needed)], max(1, self.threads - 1))
+        compile_all([*needed, *workers], max(1, self.threads - 1))
 
 
 def variants(graph: Graph, settings: Settings, tier: Tier) -> dict[str, Variant]:
