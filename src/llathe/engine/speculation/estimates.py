@@ -1,6 +1,7 @@
 """Running estimates of how often drafts are right, and of what it costs to verify them."""
 
 from collections import deque
+from statistics import fmean
 
 import numpy as np
 
@@ -77,13 +78,9 @@ def _rising(costs: list[float]) -> list[float]:
     pools: list[list[float]] = []
     for cost in costs:
         pools.append([cost])
-        while len(pools) > 1 and _mean(pools[-2]) > _mean(pools[-1]):
+        while len(pools) > 1 and fmean(pools[-2]) > fmean(pools[-1]):
             pools[-2:] = [pools[-2] + pools[-1]]
-    return [_mean(pool) for pool in pools for _ in pool]
-
-
-def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)  # Importing `statistics` would slow every start.
+    return [fmean(pool) for pool in pools for _ in pool]
 
 
 class StepCosts:
