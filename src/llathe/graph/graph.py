@@ -22,7 +22,7 @@ class Graph(Frozen):
     nodes: tuple[Node, ...]
     hidden: Node | None = None
 
-    __repr__ = object.__repr__  # A model has thousands of nodes.
+    __repr__ = object.__repr__  # Its fields would list hundreds of nodes.
 
     @classmethod
     def of(cls, logits: Node, hidden: Rows | None = None) -> "Graph":

@@ -147,7 +147,7 @@ def _new_machine(triple: str, cpu: str = "", features: str = "") -> Any:
     # The default code model is also what makes llvmlite emit ELF on Windows, where LLVM's loader
     # of COFF objects is unreliable.
     target = llvm.Target.from_triple(triple)
-    # Unoptimized kernels would compile quicker still with opt=0, but that aborts on Arm.
+    # Unoptimized kernels would compile quicker still with opt=0, but an Arm target aborts there.
     return target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
 
 

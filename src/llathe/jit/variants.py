@@ -56,7 +56,7 @@ _PACKAGE = _HERE.parents[1]
 KERNEL_FOLDERS = [
     _PACKAGE / name for name in ("engine/sampling", "backends", "plan", "graph", "formats", "jit")
 ]
-"""llathe's own kernels, and all that they import. Every start hashes these, so they are few."""
+"""The source that can shape llathe's own kernels. Every start hashes it, so it is kept small."""
 _PARAMETERS = "ptr %arguments, i64 %start, i64 %stop, ptr %scratch"
 _SIGNATURE = ctypes.CFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p

@@ -53,7 +53,7 @@ class Vocabulary(Frozen, eq=False):
     SentencePiece's over characters.
     """
 
-    __repr__ = object.__repr__
+    __repr__ = object.__repr__  # Its fields would list every token.
 
     _: KW_ONLY
     tokens: Sequence[str]
